@@ -1,0 +1,44 @@
+PYTHON ?= python3
+NEW := .venv/bin
+OLD := .venv-oldest/bin
+PYTEST := -m pytest -q -n 2 $(ARGS)
+SETUP := pyproject.toml scripts/make_venv.py $(wildcard constraints/*)
+OLDEST_TESTS := tests/test_parity.py tests/test_patching.py tests/test_generation.py tests/test_graphs.py \
+	tests/test_encoding.py
+
+.PHONY: demo test test-oldest test-all lint
+
+demo: .venv/installed
+	$(NEW)/python examples/image-to-text/run_pipeline.py --model_name_or_path HuggingFaceTB/SmolVLM-256M-Instruct \
+		--device cpu --prompt "What animal is in this photograph, and what does it look like?" --max_new_tokens 60
+
+test: .venv/installed-test
+	$(NEW)/python $(PYTEST) --target cpu
+	$(NEW)/python $(PYTEST) --target gaudi-lazy
+	$(NEW)/python $(PYTEST) --target gaudi-eager
+
+test-oldest: .venv-oldest/installed
+	$(OLD)/python $(PYTEST) --target cpu $(OLDEST_TESTS)
+	$(OLD)/python $(PYTEST) --target gaudi-lazy $(OLDEST_TESTS)
+	$(OLD)/python $(PYTEST) --target gaudi-eager $(OLDEST_TESTS)
+
+test-all: lint
+	$(MAKE) test test-oldest ARGS="--slow $(ARGS)"
+
+lint: .venv/installed-test
+	$(NEW)/ruff check .
+	$(NEW)/ruff format --check .
+	$(NEW)/mypy
+	$(NEW)/lint-imports
+
+.venv/installed: $(SETUP)
+	$(PYTHON) scripts/make_venv.py .venv ""
+	touch $@
+
+.venv/installed-test: $(SETUP)
+	$(PYTHON) scripts/make_venv.py .venv test,lint
+	touch .venv/installed $@
+
+.venv-oldest/installed: $(SETUP)
+	$(PYTHON) scripts/make_venv.py .venv-oldest test constraints/oldest.txt
+	touch $@

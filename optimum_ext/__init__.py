@@ -1,0 +1,19 @@
+"""Stock Hugging Face CLIP, LLaVA, Stable Diffusion and Sana, fast on Intel Gaudi, with stock's answers."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .errors import OptimumExtError
+
+if TYPE_CHECKING:
+    from .api import optimize, patch, report, unpatch
+
+__version__ = "0.1.0"
+__all__ = ["OptimumExtError", "optimize", "patch", "report", "unpatch"]
+
+
+def __getattr__(name: str) -> Any:
+    # Gaudi's mode is fixed when torch is imported, so importing this package must not import torch.
+    if name in __all__:
+        return getattr(importlib.import_module(".api", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

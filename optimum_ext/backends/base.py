@@ -1,0 +1,132 @@
+"""The interface that every device implements, with torch's own kernels as the default."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..errors import OptimumExtError, warn
+
+MASKED = -1e9  # finite, because a slice that is all -inf upsets Gaudi's softmax
+
+
+def masked_value(dtype: torch.dtype) -> float:
+    """What an additive mask holds where attention is barred. Twice this is still finite."""
+    return max(MASKED, torch.finfo(dtype).min / 2)
+
+
+def additive(keep: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(keep, dtype=dtype).masked_fill(~keep, masked_value(dtype))
+
+
+@dataclass
+class Captured:
+    """A recorded graph. `replay` overwrites `outputs`; `first` is the result of the one run made while recording."""
+
+    first: Any
+    outputs: Any
+    replay: Callable[[], None]
+    release: Callable[[], None]
+
+
+class Backend:
+    name = "other"
+    collectives = "gloo"
+    default_dtype = torch.bfloat16
+    steps_per_read = 8  # decode steps between looks at the stop flags
+    tile_batches: tuple[int, ...] = (4, 1)  # how many picture tiles a vision graph takes
+    timing_passes = (3, 5)  # a command's default untimed and timed passes
+    prefix_bytes = 2 << 30
+    has_own_linear = False  # whether `linear` can beat torch's
+
+    @property
+    def lazy(self) -> bool:
+        """Whether every new shape costs a compilation, even with graphs off."""
+        return False
+
+    @property
+    def api(self) -> Any:
+        """`torch.cuda`, or this device's counterpart."""
+        return getattr(torch, self.name, None)
+
+    def expected(self) -> bool:
+        """Whether `device="auto"` should take this device."""
+        return self.api is not None and self.api.is_available()
+
+    def open(self, index: int | None) -> torch.device:
+        """Claim a card: the one named, or else this rank's."""
+        index = int(os.environ.get("LOCAL_RANK", 0)) if index is None else index
+        count = self.api.device_count() if self.expected() else 0
+        if index >= count:
+            raise OptimumExtError(f"Device {self.name}:{index} is absent: torch sees {count}. Choose another device.")
+        self.api.set_device(index)
+        return torch.device(self.name, index)
+
+    def card(self) -> str:
+        return self.api.get_device_name()
+
+    def graph_mode(self, asked: str) -> str:
+        """Resolve `graphs=` to "capture", "compile" or "off"."""
+        if asked == "capture":
+            warn(f"{self.name} cannot capture graphs, so the model runs without them.")
+        return "compile" if asked == "compile" else "off"
+
+    def mode(self, graphs: str) -> str:
+        return {"off": "eager", "capture": "captured graphs", "compile": "compiled"}[graphs]
+
+    def kernel_mask(self, mask: Tensor, query: Tensor, plain: bool) -> tuple[Tensor, Tensor | None]:
+        """Turn a 4-D torch mask into the kernel's kind, and say which query rows to keep (None for all).
+
+        A plain mask is additive, holds only 0 and `masked_value`, and leaves a key open to every query.
+        """
+        return (mask if mask.dtype == torch.bool else mask.to(query.dtype)), None
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: float | None,
+        softmax_mode: str = "None", recompute: bool | None = None,
+    ) -> Tensor:  # fmt: skip
+        """[B, H, L, D] queries over [B, Hkv, S, D] keys. `causal` comes only with L == S and no mask."""
+        grouped = q.shape[1] != k.shape[1]
+        if grouped and q.shape[2] == 1 and (mask is None or mask.shape[1] == 1):
+            # One token: a group's heads become queries of one head, so its keys are read once.
+            folded = q.reshape(q.shape[0], k.shape[1], -1, q.shape[3])
+            return F.scaled_dot_product_attention(folded, k, v, mask, dropout, scale=scale).reshape(*q.shape[:3], -1)
+        return F.scaled_dot_product_attention(q, k, v, mask, dropout, causal, scale=scale, enable_gqa=grouped)
+
+    def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return F.rms_norm(hidden, weight.shape, weight, eps)
+
+    def rotary(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        """Rotate [B, H, L, D] queries and keys by [B or 1, L, D] tables."""
+        half = q.shape[-1] // 2
+        cos, signed = cos[:, None], torch.cat([-sin[..., :half], sin[..., half:]], -1)[:, None]
+        return torch.addcmul(q * cos, q.roll(half, -1), signed), torch.addcmul(k * cos, k.roll(half, -1), signed)
+
+    def linear(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(hidden, weight, bias)
+
+    def compute_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """The dtype in which this device multiplies matrices of `dtype` fastest."""
+        return dtype
+
+    def step(self) -> None:
+        """Launch whatever a lazy device has gathered."""
+
+    def synchronize(self) -> None:
+        self.api.synchronize()
+
+    def capture(self, run: Callable[[], Any]) -> Captured:
+        raise OptimumExtError(f"{self.name} cannot capture graphs. Use graphs='auto'.")
+
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return torch.compile(function, dynamic=False)
+
+    def peak_memory(self) -> int:
+        return self.api.max_memory_allocated()
+
+    def free_memory(self) -> None:
+        self.api.empty_cache()

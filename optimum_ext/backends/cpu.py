@@ -1,0 +1,78 @@
+"""Any CPU: torch's kernels, chosen for speed."""
+
+import platform
+import resource
+import sys
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .base import Backend
+
+_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
+_BF16_UNITS = _ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported() and torch.cpu._is_avx512_bf16_supported()
+_SMALL_WEIGHT = 1 << 16  # elements; below this oneDNN's set-up costs more than it saves
+_FEW_ROWS = 2  # up to here torch's own bf16 product, which widens in registers, wins
+
+
+class Cpu(Backend):
+    name = "cpu"
+    default_dtype = torch.float32
+    steps_per_read = 1
+    tile_batches = (1,)
+    timing_passes = (0, 1)
+    prefix_bytes = 256 << 20
+    has_own_linear = True
+
+    def expected(self) -> bool:
+        return True
+
+    def open(self, index: int | None) -> torch.device:
+        return torch.device("cpu")
+
+    def card(self) -> str:
+        info = Path("/proc/cpuinfo")
+        lines = info.read_text().splitlines() if info.exists() else []
+        model = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), None)
+        return f"{model or platform.machine()}, {torch.get_num_threads()} threads"
+
+    def compute_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        native = dtype == torch.float64 or (dtype == torch.bfloat16 and _BF16_UNITS)
+        return dtype if native else torch.float32
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: float | None,
+        softmax_mode: str = "None", recompute: bool | None = None,
+    ) -> Tensor:  # fmt: skip
+        wide = self.compute_dtype(q.dtype)
+        if wide == q.dtype:
+            return super().attention(q, k, v, mask, dropout, causal, scale)
+        if mask is not None and mask.is_floating_point():
+            mask = mask.to(wide)
+        return super().attention(q.to(wide), k.to(wide), v.to(wide), mask, dropout, causal, scale).to(q.dtype)
+
+    def linear(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        dtype = hidden.dtype
+        if dtype != weight.dtype or dtype == torch.float64 or torch.is_autocast_enabled("cpu"):
+            return F.linear(hidden, weight, bias)
+        wide = self.compute_dtype(dtype)
+        if wide != dtype:
+            if hidden.numel() <= _FEW_ROWS * hidden.shape[-1]:
+                return F.linear(hidden, weight, bias)
+            return self.linear(hidden.to(wide), weight.to(wide), None if bias is None else bias.to(wide)).to(dtype)
+        # MKL runs a product with few rows on one core; oneDNN uses all. It has no backward pass.
+        traced = torch.is_grad_enabled() or torch.compiler.is_compiling()
+        if _ONEDNN and not traced and weight.numel() >= _SMALL_WEIGHT and hidden.numel():
+            return torch.ops.mkldnn._linear_pointwise(hidden, weight, bias, "none", [], "")
+        return F.linear(hidden, weight, bias)
+
+    def synchronize(self) -> None:
+        pass
+
+    def peak_memory(self) -> int:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    def free_memory(self) -> None:
+        pass

@@ -1,0 +1,111 @@
+"""Intel Gaudi, through `habana_frameworks`."""
+
+import gc
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import OptimumExtError
+from .base import Backend, Captured, additive, masked_value
+
+
+class Hpu(Backend):
+    name = "hpu"
+    collectives = "hccl"
+
+    @property
+    def lazy(self) -> bool:
+        from habana_frameworks.torch.utils.internal import is_lazy
+
+        return is_lazy()
+
+    def expected(self) -> bool:
+        # The software alone counts: with no usable card, `open` says so instead of letting a CPU do the work.
+        return importlib.util.find_spec("habana_frameworks") is not None
+
+    def open(self, index: int | None) -> torch.device:
+        try:
+            import habana_frameworks.torch  # noqa: F401
+        except Exception as error:
+            raise OptimumExtError(
+                f"Gaudi's software does not load ({error}). Install Intel's stack, or choose the device cpu."
+            ) from error
+        if not self.api.is_available():
+            raise OptimumExtError(
+                "Gaudi's software is installed, but no card is usable. Check hl-smi, or choose the device cpu."
+            )
+        if index:  # A process has one card, which the bridge picks from LOCAL_RANK unless told.
+            super().open(index)
+        return torch.device("hpu")
+
+    def graph_mode(self, asked: str) -> str:
+        native = "capture" if self.lazy else "compile"
+        if asked not in ("auto", "off", native):
+            needed = int(asked == "capture")
+            raise OptimumExtError(f"graphs={asked!r} on Gaudi needs PT_HPU_LAZY_MODE={needed}, set before Python starts.")
+        return "off" if asked == "off" else native
+
+    def mode(self, graphs: str) -> str:
+        if self.lazy:
+            return "lazy with HPU graphs" if graphs == "capture" else "lazy"
+        return "eager with torch.compile" if graphs == "compile" else "eager"
+
+    def kernel_mask(self, mask: Tensor, query: Tensor, plain: bool) -> tuple[Tensor, Tensor | None]:
+        if plain:
+            return mask.to(query.dtype), None
+        if mask.dtype == torch.bool:
+            return additive(mask, query.dtype), mask.any(-1, keepdim=True)
+        low = masked_value(query.dtype)  # -inf stays below every finite entry, as in stock
+        barred = mask.isinf()
+        return mask.clamp(min=low).masked_fill(barred, 2 * low).to(query.dtype), ~barred.all(-1, keepdim=True)
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: float | None,
+        softmax_mode: str = "None", recompute: bool | None = None,
+    ) -> Tensor:  # fmt: skip
+        from habana_frameworks.torch.hpex.kernels import FusedSDPA
+
+        return FusedSDPA.apply(q, k, v, mask, dropout, causal, scale, softmax_mode, recompute)
+
+    def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+        from habana_frameworks.torch.hpex.normalization import FusedRMSNorm
+
+        return FusedRMSNorm.apply(hidden, weight, eps)
+
+    def rotary(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        from habana_frameworks.torch.hpex.kernels import RotaryPosEmbeddingHelperV2 as Rotary
+
+        # The kernel looks positions up in one table. Ours has a row for each token already, so number those.
+        rows, length, size = cos.shape
+        places = torch.arange(rows * length, device=q.device).view(rows, length).expand(q.shape[0], length)
+        cos, sin = (table.reshape(1, 1, -1, size).to(q.dtype) for table in (cos, sin))
+        return Rotary.apply(q, cos, sin, places), Rotary.apply(k, cos, sin, places)
+
+    def step(self) -> None:
+        from habana_frameworks.torch.core import mark_step
+
+        mark_step()
+
+    def capture(self, run: Callable[[], Any]) -> Captured:
+        # Not `wrap_in_hpu_graph`: it never evicts, ignores dtypes, and adopts its first caller's tensors.
+        graph = self.api.HPUGraph()
+        self.synchronize()
+        with self.api.stream(self.api.Stream()):
+            graph.capture_begin()
+            try:
+                outputs = run()
+            finally:
+                graph.capture_end()
+            self.synchronize()
+        return Captured(outputs, outputs, graph.replay, graph.reset)
+
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return torch.compile(function, backend="hpu_backend", dynamic=False)
+
+    def free_memory(self) -> None:
+        # Gaudi has one fixed pool and no `empty_cache`: memory returns once no pending op holds it.
+        gc.collect()
+        self.step()

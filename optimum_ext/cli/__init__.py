@@ -1,0 +1,35 @@
+"""The commands. Parsing imports no torch, so `--help` is quick and Gaudi's mode can still be set."""
+
+import argparse
+import importlib
+import sys
+import warnings
+
+from ..errors import OptimumExtError
+
+COMMANDS = {
+    "image-to-text": "answer a question about pictures",
+    "bench": "time this package beside stock",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    if not argv or argv[0] not in COMMANDS:
+        parser = argparse.ArgumentParser(prog="optimum-ext")
+        commands = parser.add_subparsers(required=True, metavar="COMMAND")
+        for name, summary in COMMANDS.items():
+            commands.add_parser(name, help=summary)
+        parser.parse_args(argv)
+    command = importlib.import_module(f".{argv[0].replace('-', '_')}", __name__)
+    parser = argparse.ArgumentParser(prog=f"optimum-ext {argv[0]}", description=command.__doc__)
+    command.add_arguments(parser)
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    try:
+        return command.run(parser.parse_args(argv[1:])) or 0
+    except (OptimumExtError, OSError) as error:
+        print(f"error: {' '.join(str(error).split())}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130

@@ -1,0 +1,72 @@
+"""The flags that the commands share, and what they mean to `optimize`."""
+
+import os
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from typing import Any
+
+from ..errors import OptimumExtError
+from ..options import GRAPH_MODES
+
+
+def natural(text: str) -> int:
+    if not text.isdecimal():
+        raise ArgumentTypeError(f"{text!r} is not a whole number from 0 up")
+    return int(text)
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
+    return int(text)
+
+
+def add_always_on(parser: ArgumentParser, flags: dict[str, str]) -> None:
+    group = parser.add_argument_group("accepted for optimum-habana's commands")
+    for flag, meaning in flags.items():
+        group.add_argument(flag, action="store_true", help=f"always on: {meaning}")
+
+
+def add_device_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("device").add_argument
+    add("--device", default="auto", help="auto (Gaudi, CUDA, Ascend, then the CPU), hpu, cuda, npu or cpu")
+    add("--bf16", action="store_true", help="hold the weights in bf16 instead of fp32")
+    add("--graphs", choices=GRAPH_MODES, help="default: auto")
+    add("--use_hpu_graphs", action="store_true", help="--graphs capture, and PT_HPU_LAZY_MODE=1 unless it is set")
+    add("--torch_compile", action="store_true", help="--graphs compile, and PT_HPU_LAZY_MODE=0 unless it is set")
+    add("--use_flash_attention", action="store_true", help="always on, unless --no_flash_attention is given")
+    add("--no_flash_attention", action="store_true", help="plain matmul and softmax in place of fused attention")
+    add("--flash_attention_recompute", action="store_true", help="FusedSDPA's memory-saving mode (Gaudi)")
+    add("--flash_attention_fast_softmax", action="store_true", help="FusedSDPA's cheaper, coarser softmax (Gaudi)")
+    add("--sdp_on_bf16", action="store_true", help="let torch's own math attention reduce in bf16")
+
+
+def settle_mode(args: Namespace) -> None:
+    """Resolve `args.graphs` and set Gaudi's mode to suit. Must run before torch is imported."""
+    asked = {args.graphs, "capture" if args.use_hpu_graphs else None, "compile" if args.torch_compile else None}
+    asked.discard(None)
+    if len(asked) > 1:
+        raise OptimumExtError("--graphs, --use_hpu_graphs and --torch_compile disagree. Give one of them.")
+    if args.use_flash_attention and args.no_flash_attention:
+        raise OptimumExtError("--use_flash_attention and --no_flash_attention disagree. Give one of them.")
+    args.graphs = asked.pop() if asked else "auto"
+    if args.graphs in ("capture", "compile"):
+        os.environ.setdefault("PT_HPU_LAZY_MODE", "1" if args.graphs == "capture" else "0")
+
+
+def optimize_options(args: Namespace) -> dict[str, Any]:
+    """The keywords for `optimize`. Refuses an absent device or an impossible mode before any model is loaded."""
+    import torch
+
+    from .. import backends
+
+    mode = backends.of(backends.choose(args.device)).graph_mode(args.graphs)
+    if args.sdp_on_bf16:
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # despite its home, it holds on every device
+    return {
+        "device": args.device,
+        "dtype": torch.bfloat16 if args.bf16 else torch.float32,
+        "graphs": mode,
+        "use_flash_attention": not args.no_flash_attention,
+        "flash_attention_recompute": args.flash_attention_recompute,
+        "flash_attention_fast_softmax": args.flash_attention_fast_softmax,
+    }

@@ -1,0 +1,60 @@
+"""Answer a question about pictures with a LLaVA-style model."""
+
+import json
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from typing import Any
+
+from . import flags
+from .flags import natural, positive
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise ArgumentTypeError(f"not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise ArgumentTypeError('must be a JSON object, such as {"do_image_splitting": false}')
+    return value
+
+
+def add_model_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model_name_or_path", required=True, help="a hub name or a folder")
+    add("--token", help="a hub token")
+    add("--image_path", nargs="+", help="files, folders or URLs, one picture a row (default: a photograph of a cat)")
+    add("--prompt", help="the question for every picture; it goes through the model's chat template")
+    add("--processor_kwargs", type=_json_object, default={}, help="JSON keywords for the model's processor")
+    add("--max_new_tokens", type=positive, default=100)
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_model_arguments(parser)
+    add = parser.add_argument
+    add("--max_input_tokens", type=positive, help="pad prompts to this length; never truncates, and costs nothing")
+    add("--batch_size", type=positive, default=1, help="rows a call; fewer pictures are cycled, more are all answered")
+    add("--warmup", type=natural, help="untimed passes (default: 3; with --n_iterations unset on a CPU, 0)")
+    add("--n_iterations", type=positive, help="timed passes (default: 5; with --warmup unset on a CPU, 1)")
+    add("--bucket_size", type=int, default=-1, help="if positive, pad shapes to multiples of this under graphs")
+    add("--limit_hpu_graphs", action="store_true", help="leave the prompt's pass out of graphs, to save memory")
+    add("--ignore_eos", action="store_true", help="always run to --max_new_tokens")
+    add("--do_sample", action="store_true", help="sample instead of taking the likeliest token")
+    add("--seed", type=natural, default=27)
+    add("--output_dir", help="where results.json goes")
+    flags.add_device_flags(parser)
+    flags.add_always_on(
+        parser,
+        {
+            "--use_kv_cache": "decoding uses a KV cache",
+            "--bucket_internal": "decoding attends over a bucketed slice of the cache",
+            "--trim_logits": "logits are computed for the last position only",
+            "--logits_bf16": "logits are computed in the model's dtype",
+        },
+    )
+
+
+def run(args: Namespace) -> None:
+    flags.settle_mode(args)
+    from . import answering
+
+    answering.run(args)

@@ -1,0 +1,82 @@
+"""Every difference between the supported versions of transformers and diffusers."""
+
+import importlib.util
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import masking_utils
+from transformers.models.clip.modeling_clip import CLIPEncoderLayer
+
+# A library module. The stubs type every attribute of one as `Tensor | Module`, which helps nobody.
+Module = Any
+
+_collector: Any = None
+if importlib.util.find_spec("transformers.utils.output_capturing"):
+    _collector = importlib.import_module("transformers.utils.output_capturing")._active_collector
+
+
+def accepts(function: Any, name: str) -> bool:
+    return name in inspect.signature(function).parameters
+
+
+_CLIP_TAKES_TWO_MASKS = accepts(CLIPEncoderLayer.forward, "causal_attention_mask")
+_ENCODERS_TAKE_READY_MASKS = hasattr(masking_utils, "create_bidirectional_mask") and not _CLIP_TAKES_TWO_MASKS
+
+
+def dtype_keyword(loader: Any, dtype: torch.dtype | str) -> dict[str, Any]:
+    """The keyword that tells `loader.from_pretrained` which dtype to load."""
+    from transformers import PretrainedConfig
+
+    renamed = loader.__module__.startswith("transformers") and hasattr(PretrainedConfig(), "dtype")
+    return {"dtype" if renamed else "torch_dtype": dtype}
+
+
+def wants_attention_weights(attention: Module, keywords: dict[str, Any]) -> bool:
+    # transformers 5 gathers the weights with hooks, and some towers do not pass the keyword down.
+    if _collector is not None:
+        return "attentions" in (_collector.get() or ())
+    return bool(keywords.get("output_attentions", attention.config.output_attentions))
+
+
+def update_cache(
+    key: Tensor, value: Tensor, layer: int, rotary: tuple[Tensor, Tensor], keywords: dict[str, Any]
+) -> tuple[Tensor, Tensor]:
+    """Add to the stock cache among an attention layer's keywords, if there is one."""
+    for name in ("cache", "past_key_values", "past_key_value"):
+        cache = keywords.get(name)
+        if cache is None:
+            continue
+        if name == "cache":
+            return cache.update(key, value, layer, kwargs={k: v for k, v in keywords.items() if k != name})
+        extras = {"cos": rotary[0], "sin": rotary[1], "cache_position": keywords.get("cache_position")}
+        return cache.update(key, value, layer, extras)
+    return key, value
+
+
+def tower_body(tower: Module) -> Module:
+    """The module that holds a vision tower's `embeddings` and `encoder`."""
+    return getattr(tower, "vision_model", tower)
+
+
+def run_encoder_layer(layer: Module, hidden: Tensor, mask: Tensor | None) -> Tensor:
+    two_masks = _CLIP_TAKES_TWO_MASKS and "CLIP" in type(layer).__name__
+    output = layer(hidden, mask, None) if two_masks else layer(hidden, mask)
+    return output[0] if isinstance(output, tuple) else output
+
+
+def text_tower_mask(mask: Tensor, causal: bool) -> Tensor:
+    """A [B, L] padding mask in a form that a text tower will use without reading it on the host."""
+    if not _ENCODERS_TAKE_READY_MASKS:
+        return mask
+    keep = mask.bool()[:, None, None, :]
+    if causal:
+        places = torch.arange(mask.shape[1], device=mask.device)
+        keep = keep & (places[None, :] <= places[:, None])
+    return keep
+
+
+def pooled(features: Any) -> Tensor:
+    """The tensor in what `get_text_features` or `get_image_features` returned."""
+    return features if isinstance(features, Tensor) else features.pooler_output

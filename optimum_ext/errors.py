@@ -1,0 +1,25 @@
+"""What users are told when something is wrong."""
+
+import importlib
+import warnings
+from types import ModuleType
+
+
+class OptimumExtError(Exception):
+    """A fault that the user can mend. The message names the cause and the remedy."""
+
+
+class Uncovered(Exception):
+    """The fast path does not cover this call, and the stock path should take it. The message says why."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(f"optimum_ext: {message}", stacklevel=3)
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or name the extra that brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise OptimumExtError(f"Cannot import {module} ({error}). Install optimum-ext's '{extra}' extra.") from error

@@ -1,0 +1,1 @@
+"""Static-shape generation: shapes are decided on the host, and state lives on the device."""

@@ -1,0 +1,99 @@
+"""The host's side of a batch: which request is in which row, and when to look at the device."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import sampling
+from .decoder import EMPTY
+from .engine import Engine
+from .pictures import TEXT
+from .request import Request
+
+
+class Batch:
+    """Use it under the engine's lock, and `close` it afterwards."""
+
+    def __init__(self, engine: Engine, size: int, requests: list[Request], bucket_size: int | None = None) -> None:
+        self.engine, self.bucket_size = engine, bucket_size or engine.options.bucket_size
+        self.requests: list[Request | None] = [None] * size
+        self.chosen = [0] * size  # how often each row's request has been through `choose`
+        self.capacity = max(map(self._room_for, requests))
+        self.state = engine.take_cache(size, self.capacity)
+
+    def _room_for(self, request: Request) -> int:
+        length = len(request.ids)
+        needed = max(length + request.limit, self.engine.prompt_length(length, self.bucket_size))
+        return self.engine.cache_length(needed, self.bucket_size)
+
+    def _span(self, length: int) -> int:
+        return min(self.engine.cache_length(length, self.bucket_size), self.capacity)
+
+    def close(self) -> None:
+        self.engine.return_cache(self.state)
+
+    def admit(self, row: int, request: Request, eager: bool = False) -> None:
+        """Prefill `request` into `row`."""
+        engine, length, start = self.engine, len(request.ids), 0
+        padding = engine.prompt_length(length - start, self.bucket_size) - (length - start)
+        index, weights = self._gather_index(request, start, padding)
+        prompt = {
+            "row": torch.tensor([row]),
+            "ids": F.pad(request.ids[start:], (0, padding)),
+            "start": torch.tensor([start]),
+            "last": torch.tensor([length - start - 1]),
+            "index": index,
+            "weights": weights,
+            "settings": self._settings(request),
+        }
+        states = (self.state, engine.vision.pool if engine.vision else engine.pool)
+        span = self._span(length) if start else 0
+        engine.graphs.run(engine.decoder.prefill, prompt, span, states=states, eager=eager)
+        self.requests[row], self.chosen[row] = request, 0
+
+    def _gather_index(self, request: Request, start: int, padding: int) -> tuple[Tensor | None, Tensor | None]:
+        """For each token from `start`, the pool rows that replace it. Encodes the pictures that reach that far."""
+        vision = self.engine.vision
+        places = request.image_places.split([len(picture.index) for picture in request.pictures])
+        needed = [(picture, at) for picture, at in zip(request.pictures, places, strict=True) if at[-1] >= start]
+        if vision is None or not needed:
+            return None, None
+        taps = max(picture.index.shape[1] for picture, _ in needed)
+        index = torch.full((len(request.ids) + padding, taps), TEXT)
+        weights = torch.full(index.shape, 1 / taps)
+        slots = torch.tensor(vision.place([tile for picture, _ in needed for tile in picture.tiles]))
+        for (picture, at), own in zip(needed, slots.split([len(p.tiles) for p, _ in needed]), strict=True):
+            tile, token = picture.index.clamp(min=0) // vision.tokens, picture.index % vision.tokens
+            index[at] = torch.where(picture.index < 0, picture.index, own[tile] * vision.tokens + token)
+            if picture.weights is not None:
+                weights[at] = picture.weights
+        return index[start:], weights[start:] if taps > 1 else None
+
+    def _settings(self, request: Request) -> dict[str, Tensor]:
+        vocabulary = self.state.tensors["logits"].shape[1]
+        seen, stops = torch.zeros(2, 1, vocabulary, dtype=torch.bool)
+        seen[0, request.penalized] = True
+        stops[0, [stop for stop in request.stops if 0 <= stop < vocabulary]] = True
+        counters = {"token": int(request.ids[-1]), "position": len(request.ids) - 1, "count": 0, "done": False}
+        counters |= {"limit": request.limit, "floor": request.floor}
+        return {"seen": seen, "stops": stops, **{name: torch.tensor([value]) for name, value in counters.items()}}
+
+    def choose(self, settings: dict[str, Any]) -> None:
+        shared = self.engine.options.ranks > 1
+        self.engine.graphs.run(sampling.choose, settings, shared, states=(self.state,), light=True)
+        self.chosen = [count + 1 for count in self.chosen]
+
+    def decode(self) -> None:
+        rows = zip(self.requests, self.chosen, strict=True)
+        reach = max(len(request.ids) + count for request, count in rows if request and not request.finished)
+        self.engine.graphs.run(self.engine.decoder.decode, self._span(reach), states=(self.state,))
+        self.engine.steps += 1
+
+    def read(self) -> None:
+        """Bring every row's answer so far to its request, in one copy from the device."""
+        answers = self.state.tensors["answer"].cpu()
+        for request, answer, count in zip(self.requests, answers, self.chosen, strict=True):
+            if request and not request.finished:
+                request.tokens += [token for token in answer[len(request.tokens) : count].tolist() if token != EMPTY]

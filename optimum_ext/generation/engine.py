@@ -1,0 +1,107 @@
+"""A generating model's runtime: its decoder, vision pool and caches."""
+
+from typing import Any
+
+from .. import compat, patches
+from ..compat import Module
+from ..errors import Uncovered
+from ..graphs.buckets import bucket
+from ..graphs.cache import State
+from ..graphs.runtime import Runtime
+from ..layers.cache import KVCache
+from ..options import RunOptions
+from ..patches import record
+from ..patches.decoder import FAMILIES
+from .decoder import Decoder
+from .vision import Vision
+
+_BODIES = ("LlavaModel", "LlavaNextModel", "LlavaOnevisionModel", "Idefics3Model", "SmolVLMModel")
+_TOWERS = ("CLIPVision", "SiglipVision", "Idefics3Vision", "SmolVLMVision")
+_DECODERS = tuple(f"{family}Model" for family in FAMILIES)
+_PROMPT_STEP, _CACHE_STEP = 128, 256
+_IDLE_CACHES = 4  # kept with their graphs between calls
+
+
+def parts(model: Module) -> tuple[Module, Module | None]:
+    """The text decoder, and the module that joins it to a vision tower if there is one."""
+    inner = getattr(model, "model", None)
+    if inner is None or not patches.origin(model) or not hasattr(model, "lm_head"):
+        raise Uncovered("it is not a stock model of a supported family")
+    body = inner if patches.origin(inner) in _BODIES else None
+    text = inner if body is None else getattr(body, "language_model", None) or body.text_model
+    if patches.origin(text) not in _DECODERS:
+        raise Uncovered(f"its decoder is a {type(text).__name__}")
+    if body is not None:
+        tower = compat.tower_body(getattr(body, "vision_tower", body))
+        if not (patches.origin(tower) or "").startswith(_TOWERS):
+            raise Uncovered(f"its vision tower is a {type(tower).__name__}")
+    if "dynamic" in text.rotary_emb.rope_type or text.rotary_emb.rope_type == "longrope":
+        raise Uncovered(f"its {text.rotary_emb.rope_type} rotary embedding changes with the length")
+    if not all(patches.rule_for(layer.self_attn) for layer in text.layers):
+        raise Uncovered("its attention layers are not stock")
+    return text, body
+
+
+def add_cache_writers(model: Module) -> None:
+    """Must follow sharding, which sets the head count, and precede quantizing, which looks for these modules."""
+    try:
+        text, _ = parts(model)
+    except Uncovered:
+        return
+    for layer in text.layers:
+        attention = layer.self_attn
+        for name in ("k_cache", "v_cache"):
+            record.add_child(attention, name, KVCache(attention.k_proj.weight.shape[0] // attention.head_dim))
+
+
+class Engine(Runtime):
+    def __init__(self, model: Module, options: RunOptions) -> None:
+        super().__init__(model, options)
+        self.idle: list[State] = []  # caches that no call is using, least recently used first
+        self.steps = 0
+        self.obstacle: str | None = None
+        try:
+            text, self.body = parts(model)
+        except Uncovered as reason:
+            self.obstacle = str(reason)
+            return
+        self.decoder = Decoder(model, text, self.body)
+        self._new_stores()
+
+    def _new_stores(self) -> None:
+        self.dtype = self.decoder.text.norm.weight.dtype
+        self.vision = None if self.body is None else Vision(self.body, self.graphs, 0)
+        self.pool = State(("none",), {})
+
+    def refresh(self) -> bool:
+        changed = super().refresh()
+        self.graphs.epoch += 1
+        if self.dtype != self.decoder.text.norm.weight.dtype:
+            self.clear()
+            self._new_stores()
+        return changed
+
+    def clear(self) -> None:
+        self.graphs.drop(lambda graph: True)
+        self.idle.clear()
+
+    def prompt_length(self, length: int, step: int | None) -> int:
+        return bucket(length, _PROMPT_STEP, step) if self.padded else length
+
+    def cache_length(self, length: int, step: int | None) -> int:
+        return bucket(length, _CACHE_STEP, step) if self.bucketed else length
+
+    def take_cache(self, size: int, capacity: int) -> State:
+        """A cache for the caller alone, until `return_cache`."""
+        spec: tuple[Any, ...] = ("rows", size, capacity)
+        for state in self.idle:
+            if state.spec == spec:
+                self.idle.remove(state)
+                return state
+        return State(spec, self.decoder.allocate(size, capacity))
+
+    def return_cache(self, state: State) -> None:
+        if self.graphs.mode == "capture":  # only a captured graph is tied to one cache's memory
+            self.idle.append(state)
+        while len(self.idle) > _IDLE_CACHES:
+            self.graphs.forget(self.idle.pop(0))

@@ -1,0 +1,123 @@
+"""`model.generate`, on the static loop where that covers the call and on the stock loop where not."""
+
+import contextlib
+import dataclasses
+import inspect
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import patches
+from ..compat import Module
+from ..errors import OptimumExtError, Uncovered
+from ..graphs import trees
+from ..options import PatchOptions
+from ..patches import record
+from . import request
+from .batch import Batch
+from .engine import Engine
+
+_KERNEL_KEYWORDS = tuple(field.name for field in dataclasses.fields(PatchOptions))
+_LOOP_KEYWORDS = ("ignore_eos", "bucket_size", "limit_hpu_graphs", "clear_hpu_graphs_cache", "iteration_times", "profiler")
+# optimum-habana's other keywords. Each names something that `optimize` settles, or that changes no answer.
+_SETTLED_KEYWORDS = (
+    "lazy_mode", "hpu_graphs", "static_shapes", "bucket_internal", "reuse_cache", "reduce_recompile", "trim_logits",
+    "logits_bf16", "attn_softmax_bf16", "flash_attention_causal_mask", "valid_sequence_lengths", "use_flex_attention",
+    "use_fused_rope", "attn_batch_split", "decode_attn_batch_split",
+)  # fmt: skip
+
+
+def install(model: Module) -> None:
+    record.override(model, "generate", generate)
+
+
+def take_habana_keywords(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Remove optimum-habana's keywords from `kwargs`, and return those that were set there or in a config."""
+    config = kwargs.get("generation_config")
+    names = (*_KERNEL_KEYWORDS, *_LOOP_KEYWORDS, *_SETTLED_KEYWORDS)
+    found = {name: kwargs.pop(name, getattr(config, name, None)) for name in names}
+    if (found["bucket_size"] or 0) < 1:  # -1 is its way to say "not set"
+        found["bucket_size"] = None
+    return {name: value for name, value in found.items() if value is not None}
+
+
+@contextlib.contextmanager
+def _kernel_options(model: Module, extras: dict[str, Any]) -> Iterator[None]:
+    """Apply the attention keywords of one call, for that call."""
+    asked = {name: bool(extras[name]) for name in _KERNEL_KEYWORDS if name in extras}
+    earlier = patches.options_of(model) if asked else None
+    if earlier is None or (wanted := dataclasses.replace(earlier, **asked)) == earlier:
+        yield
+        return
+    patches.patch(model, wanted)
+    try:
+        yield
+    finally:
+        patches.patch(model, earlier)
+
+
+def generate(model: Module, *args: Any, **kwargs: Any) -> Any:
+    kwargs.update(zip(list(inspect.signature(type(model).generate).parameters)[1:], args, strict=False))
+    if kwargs.get("inputs") is not None:
+        kwargs["input_ids"] = kwargs.pop("inputs")
+    extras = take_habana_keywords(kwargs)
+    engine = Engine.of(model)
+    with engine.exclusive(), _kernel_options(model, extras):
+        try:
+            if engine.obstacle or model.training:
+                raise Uncovered(engine.obstacle or "the model is in training mode")
+            own = {name: value for name, value in kwargs.items() if name not in ("streamer", "synced_gpus", "tokenizer")}
+            call = request.read(model, engine.body, own, extras.get("ignore_eos", False))
+        except Uncovered as reason:
+            engine.note_slow_path(f"generate takes the stock loop, because {reason}")
+            return _stock_loop(engine, kwargs, extras)
+        engine.refresh()
+        engine.fast_calls += 1
+        try:
+            return _static_loop(engine, call, kwargs.get("streamer"), extras).to(kwargs["input_ids"].device)
+        finally:
+            if extras.get("clear_hpu_graphs_cache"):
+                engine.clear()
+
+
+def _stock_loop(engine: Engine, kwargs: dict[str, Any], extras: dict[str, Any]) -> Any:
+    if extras.get("ignore_eos"):
+        kwargs["eos_token_id"] = None
+    result = record.stock(engine.model, "generate")(**trees.moved(kwargs, engine.device))
+    given = kwargs.get("input_ids")
+    return result.to(given.device) if isinstance(result, Tensor) and given is not None else result
+
+
+def _static_loop(engine: Engine, call: request.Call, streamer: Any, extras: dict[str, Any]) -> Tensor:
+    requests, times, clock = call.requests, extras.get("iteration_times"), time.perf_counter()
+    if not isinstance(extras.get("bucket_size", 1), int):
+        raise OptimumExtError(f"bucket_size must be a whole number, not {extras['bucket_size']!r}.")
+    limit = requests[0].limit
+    period = 1 if streamer is not None else engine.backend.steps_per_read if requests[0].stops else limit
+    if streamer is not None:
+        streamer.put(call.input_ids)
+    with contextlib.closing(Batch(engine, len(requests), requests, extras.get("bucket_size"))) as batch:
+        for row, one in enumerate(requests):
+            batch.admit(row, one, eager=extras.get("limit_hpu_graphs", False))
+        for count in range(1, limit + 1):
+            batch.choose(call.sampling)
+            if count % period == 0 or count == limit or (count == 1 and times is not None):
+                batch.read()
+            if streamer is not None:
+                streamer.put(torch.tensor([r.tokens[-1] if len(r.tokens) == count else call.pad for r in requests]))
+            if times is not None:
+                times.append(time.perf_counter() - clock)
+                clock += times[-1]
+            if "profiler" in extras:
+                extras["profiler"].step()
+            if all(one.finished for one in requests):
+                break
+            batch.decode()
+    if streamer is not None:
+        streamer.end()
+    width = max(len(one.tokens) for one in requests)
+    answers = torch.tensor([one.tokens + [call.pad] * (width - len(one.tokens)) for one in requests])
+    return torch.cat([call.input_ids, answers], 1)

@@ -1,0 +1,1 @@
+"""Buckets, the bounded graph cache, and the runtime that an optimized model carries."""

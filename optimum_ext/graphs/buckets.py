@@ -1,0 +1,18 @@
+"""The few sizes that inputs are padded to, so that few graphs are built."""
+
+
+def bucket(size: int, step: int, exact_step: int | None = None) -> int:
+    """Round up to a multiple of `step`, which widens with size so that padding stays under a quarter.
+
+    `exact_step` is the user's `bucket_size`, and never widens.
+    """
+    step = exact_step or max(step, power_of_two(size) // 8)
+    return -(-size // step) * step
+
+
+def power_of_two(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def batch_bucket(rows: int) -> int:
+    return power_of_two(rows) if rows <= 8 else bucket(rows, 8)

@@ -1,0 +1,69 @@
+"""What an optimized model carries between calls: its graphs, a lock, and counts for `report`."""
+
+import contextlib
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch
+
+from .. import backends
+from ..compat import Module
+from ..errors import warn
+from ..options import RunOptions
+from ..patches import record
+from .cache import GraphCache
+
+_building = threading.Lock()
+R = TypeVar("R", bound="Runtime")
+
+
+def device_of(model: Module) -> torch.device:
+    return next(model.parameters()).device
+
+
+class Runtime:
+    def __init__(self, model: Module, options: RunOptions) -> None:
+        self.model, self.options, self.device = model, options, device_of(model)
+        self.backend = backends.of(self.device)
+        mode = "off" if options.measuring else self.backend.graph_mode(options.graphs)
+        self.graphs = GraphCache(model, self.device, mode, options.max_graphs)
+        self.bucketed = mode != "off" or self.backend.lazy  # whether a new shape is expensive
+        self.padded = self.bucketed and not options.measuring
+        self.lock = threading.RLock()
+        self.fast_calls = 0
+        self.stock_calls: Counter[str] = Counter()
+
+    @classmethod
+    def of(cls: type[R], model: Module) -> R:
+        """The model's runtime, built anew after a copy or a move to another device."""
+        state = record.record_of(model)
+        with _building:
+            if state.runtime is None or state.runtime.device != device_of(model):
+                assert state.run_options is not None
+                state.runtime = cls(model, state.run_options)
+            return state.runtime
+
+    @contextlib.contextmanager
+    def exclusive(self) -> Iterator[None]:
+        # Buffers outlive the call, and one made in inference mode could not be written outside it.
+        with self.lock, torch.inference_mode(False), torch.no_grad():
+            yield
+
+    def refresh(self) -> bool:
+        """Notice changes to the model, and say whether there were any."""
+        changed = self.graphs.refresh()
+        if self.graphs.mode != "off" and self.graphs.snapshot.obstacle:
+            self.note_slow_path(f"{self.graphs.snapshot.obstacle}, so it runs without graphs")
+        return changed
+
+    def note_slow_path(self, reason: str) -> None:
+        if reason not in self.stock_calls:
+            warn(f"{type(self.model).__name__}: {reason}.")
+        self.stock_calls[reason] += 1
+
+    def training(self, *values: Any) -> bool:
+        """Whether a call needs autograd, which graphs leave out."""
+        tracked = any(isinstance(value, torch.Tensor) and value.requires_grad for value in values)
+        return self.model.training or (tracked and torch.is_grad_enabled())

@@ -1,0 +1,117 @@
+"""Scaled dot-product attention, fused or as plain modules."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .. import backends
+from ..compat import Module
+from ..options import PatchOptions
+
+
+class DeviceKernel:
+    """The fused kernel of whichever device the tensors are on, behind the vendor's calling convention."""
+
+    @staticmethod
+    def apply(
+        q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: float | None,
+        softmax_mode: str, recompute: bool | None, valid_seq_len: None = None, seq_padding_type: str = "None",
+    ) -> Tensor:  # fmt: skip
+        return backends.of(q.device).attention(q, k, v, mask, dropout, causal, scale, softmax_mode, recompute)
+
+
+class ModuleFusedSDPA(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self._hpu_kernel_fsdpa = DeviceKernel
+
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
+        is_causal: bool = False, scale: float | None = None, softmax_mode: str = "None", recompute: bool | None = None,
+    ) -> Tensor:  # fmt: skip
+        return self._hpu_kernel_fsdpa.apply(q, k, v, attn_mask, dropout_p, is_causal, scale, softmax_mode, recompute)
+
+
+class Matmul(nn.Module):
+    def forward(self, input: Tensor, other: Tensor, out: Tensor | None = None) -> Tensor:
+        return torch.matmul(input, other, out=out)
+
+
+class Softmax(nn.Module):
+    def forward(self, x: Tensor, dim: int = -1, invAttnHead: None = None) -> Tensor:
+        return torch.softmax(x, dim)
+
+
+def kernels(options: PatchOptions) -> dict[str, nn.Module]:
+    """The children that `attend` needs on an attention module."""
+    if options.use_flash_attention:
+        return {"fused_scaled_dot_product_attention": ModuleFusedSDPA()}
+    return {"matmul_qk": Matmul(), "softmax": Softmax(), "matmul_av": Matmul()}
+
+
+def split_heads(states: Tensor, head_size: int) -> Tensor:
+    """[B, L, H * D] to [B, H, L, D], for however many heads this rank holds."""
+    return states.unflatten(-1, (-1, head_size)).transpose(1, 2)
+
+
+def attend(
+    module: Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *, causal: bool = False,
+    scale: float | None = None, dropout: float = 0.0, weights: bool = False, plain_mask: bool = False,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    """Attend from [B, H, L, D] to [B, Hkv, S, D]. Returns [B, L, H * D], and the weights if asked.
+
+    As in transformers, `causal` applies only with no mask, since a mask already holds the triangle.
+    """
+    options: PatchOptions = module._optimum_ext.options
+    causal = causal and mask is None and q.shape[2] > 1
+    if causal and k.shape[2] > q.shape[2] and not weights:  # a stock static cache, still empty past the prompt
+        k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
+    if mask is not None and mask.shape[-1] > k.shape[2]:
+        mask = mask[..., : k.shape[2]]
+    if not q.dtype == k.dtype == v.dtype:  # under autocast a norm or a rotation leaves q and k in fp32
+        q, k = q.to(v.dtype), k.to(v.dtype)
+
+    probabilities = None
+    if weights or not options.use_flash_attention:
+        output, probabilities = _unfused(module, q, k, v, mask, causal, scale, dropout)
+    else:
+        keep = None
+        if mask is not None:
+            mask, keep = backends.of(q.device).kernel_mask(mask, q, plain_mask)
+        training = module.training or q.requires_grad or k.requires_grad or v.requires_grad
+        softmax_mode = "fast" if options.flash_attention_fast_softmax and not training else "None"
+        recompute = options.flash_attention_recompute
+        output = module.fused_scaled_dot_product_attention(q, k, v, mask, dropout, causal, scale, softmax_mode, recompute)
+        if keep is not None:
+            output = output * keep
+    return output.transpose(1, 2).flatten(2), probabilities if weights else None
+
+
+def _unfused(
+    module: Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None,
+    dropout: float,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    batch, heads, length, size = q.shape
+    if causal:
+        mask = torch.ones(length, k.shape[2], dtype=torch.bool, device=q.device).tril()
+    # Scores in the thousands overflow fp16, and bf16 rounds them by more than the softmax can bear.
+    # The quantizer's modules set their own precision.
+    matmul_qk = getattr(module, "matmul_qk", torch.matmul)
+    if matmul_qk is torch.matmul or isinstance(matmul_qk, Matmul):
+        wide = torch.promote_types(q.dtype, torch.float32)
+        q, k = q.to(wide), k.to(wide)
+    grouped = (q * (size**-0.5 if scale is None else scale)).reshape(batch, k.shape[1], -1, size)
+    scores = matmul_qk(grouped, k.transpose(2, 3)).view(batch, heads, length, -1)
+    if mask is not None:
+        # A row with every key barred would give NaN. Torch's kernel gives it zeros, and so does this.
+        barred = ~mask if mask.dtype == torch.bool else mask.isneginf()
+        open_rows = ~barred.all(-1, keepdim=True)
+        scores = scores if mask.dtype == torch.bool else scores + mask.masked_fill(barred, 0)
+        scores = scores.masked_fill(barred & open_rows, -torch.inf)
+    probabilities = getattr(module, "softmax", torch.softmax)(scores, -1).to(v.dtype)
+    if mask is not None:
+        probabilities = probabilities * open_rows
+    if dropout:
+        probabilities = F.dropout(probabilities, dropout)
+    output = getattr(module, "matmul_av", torch.matmul)(probabilities.view(batch, k.shape[1], -1, k.shape[2]), v)
+    return output.view(batch, heads, length, -1), probabilities

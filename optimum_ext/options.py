@@ -1,0 +1,40 @@
+"""The settings of `patch` and `optimize`, checked once."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from .errors import OptimumExtError
+
+GRAPH_MODES = ("auto", "capture", "compile", "off")
+MAX_GRAPHS = 64
+
+
+def check_positive(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise OptimumExtError(f"{name} must be a positive whole number, not {value!r}.")
+
+
+@dataclass(frozen=True)
+class PatchOptions:
+    use_flash_attention: bool = True
+    flash_attention_recompute: bool = False
+    flash_attention_fast_softmax: bool = False
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    graphs: str = "auto"
+    bucket_size: int | None = None
+    max_graphs: int = MAX_GRAPHS
+    prefix_cache: bool | int = True  # a number is the limit in bytes
+    ranks: int = 1
+    measuring: bool = False  # FP8 observers are watching: they must see every real value and no padding
+
+    def __post_init__(self) -> None:
+        if self.graphs not in GRAPH_MODES:
+            raise OptimumExtError(f"graphs must be one of {', '.join(GRAPH_MODES)}, not {self.graphs!r}.")
+        check_positive("max_graphs", self.max_graphs)
+        if self.bucket_size is not None:
+            check_positive("bucket_size", self.bucket_size)
+        if not isinstance(self.prefix_cache, int) or self.prefix_cache < 0:
+            raise OptimumExtError(f"prefix_cache must be True, False or a number of bytes, not {self.prefix_cache!r}.")

@@ -1,0 +1,69 @@
+"""What this package changed on an object, kept on that object so that it can be undone, copied and pickled."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..options import PatchOptions, RunOptions
+
+ATTRIBUTE = "_optimum_ext"
+
+
+@dataclass
+class Record:
+    options: PatchOptions | None = None  # set on patched layers
+    replaced: dict[str, Any] = field(default_factory=dict)  # attribute: the instance's earlier value, or None
+    run_options: RunOptions | None = None  # set on optimized models, like the rest
+    runtime: Any = None
+    sharded: bool = False
+    quantization: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "runtime": None}  # a copy builds its own graphs
+
+
+def find(owner: Any) -> Record | None:
+    return vars(owner).get(ATTRIBUTE)
+
+
+def record_of(owner: Any) -> Record:
+    return vars(owner).setdefault(ATTRIBUTE, Record())
+
+
+def _slot(owner: Any, name: str) -> str:
+    # accelerate's hooks own `forward`, and call `_old_forward`.
+    return "_old_forward" if name == "forward" and "_old_forward" in vars(owner) else name
+
+
+def override(owner: Any, name: str, function: Callable[..., Any]) -> None:
+    """Have `owner.name(...)` call `function(owner, ...)`, under the stock method's signature."""
+    method: Any = functools.partial(function, owner)
+    method.__name__ = name
+    method.__signature__ = inspect.signature(getattr(type(owner), name).__get__(owner))
+    slot = _slot(owner, name)
+    record_of(owner).replaced.setdefault(name, vars(owner).get(slot))
+    vars(owner)[slot] = method
+
+
+def stock(owner: Any, name: str) -> Callable[..., Any]:
+    """The method that `override` displaced."""
+    return owner._optimum_ext.replaced.get(name) or getattr(type(owner), name).__get__(owner)
+
+
+def add_child(module: Any, name: str, child: Any) -> None:
+    record_of(module).replaced.setdefault(name, module._modules.get(name))
+    setattr(module, name, child.train(module.training))
+
+
+def undo(owner: Any) -> None:
+    record = vars(owner).pop(ATTRIBUTE, None)
+    for name, earlier in record.replaced.items() if record else ():
+        slot = _slot(owner, name)
+        if earlier is None and slot != name:
+            earlier = getattr(type(owner), name).__get__(owner)
+        if earlier is not None:
+            setattr(owner, slot, earlier)
+        elif slot in vars(owner) or slot in getattr(owner, "_modules", ()):
+            delattr(owner, slot)

@@ -1,0 +1,22 @@
+"""How a family describes its layers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..compat import Module
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What to do with one class of layer. `obstacle` says why a layer cannot take the new `forward` just now."""
+
+    forward: Callable[..., Any]
+    attention: bool = True
+    obstacle: Callable[[Module], str | None] = lambda module: None
+
+
+def foreign_masks(attention: Module) -> str | None:
+    """transformers builds each kernel its own kind of mask; `attend` reads those of sdpa and eager."""
+    kernel = attention.config._attn_implementation
+    return None if kernel in (None, "sdpa", "eager") else f"it uses {kernel}; load it with attn_implementation='sdpa'"

@@ -1,0 +1,64 @@
+"""What `report` returns."""
+
+from collections import Counter
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from . import backends, patches
+from .graphs.runtime import device_of
+from .patches import record
+
+
+@dataclass
+class Report:
+    device: str
+    dtype: str
+    mode: str
+    patched: dict[str, int] = field(default_factory=dict)  # class: layers
+    left: dict[str, str] = field(default_factory=dict)  # layer: why
+    graphs_built: int = 0
+    graphs_live: int = 0
+    replays: int = 0
+    evictions: int = 0
+    fast_calls: int = 0
+    slow_calls: dict[str, int] = field(default_factory=dict)  # why: calls
+
+    def __str__(self) -> str:
+        lines = []
+        for name in (entry.name for entry in fields(self)):
+            value = getattr(self, name)
+            if isinstance(value, dict):
+                is_reasons = any(isinstance(item, str) for item in value.values())
+                counts = Counter(value.values()) if is_reasons else value
+                value = "; ".join(f"{key} ({count})" for key, count in counts.items()) or "none"
+            elif isinstance(value, list):
+                value = f"{len(value)} layers"
+            lines.append(f"{name.replace('_', ' ') + ':':<15}{value}")
+        return "\n".join(lines)
+
+
+def describe(target: Any) -> Report:
+    modules = patches.named_modules(target)
+    parts = patches.components(target)
+    main = parts.get("unet") or parts.get("transformer") or next(iter(parts.values()))
+    device = device_of(main)
+    backend = backends.of(device)
+    report = Report(str(device), str(next(main.parameters()).dtype).removeprefix("torch."), backend.mode("off"))
+    for name, module in modules:
+        state, rule, kind = record.find(module), patches.rule_for(module), type(module).__name__
+        if rule and state and state.options and not rule.obstacle(module):
+            report.patched[kind] = report.patched.get(kind, 0) + 1
+        elif rule:
+            report.left[name] = rule.obstacle(module) or "not patched"
+        elif kind.endswith("Attention"):
+            report.left[name] = f"{kind} is not a supported layer"
+        if runtime := state and state.runtime:
+            graphs = runtime.graphs
+            report.mode = backend.mode(graphs.mode)
+            report.graphs_built += graphs.built
+            report.graphs_live += len(graphs.graphs)
+            report.replays += graphs.replays
+            report.evictions += graphs.evictions
+            report.fast_calls += runtime.fast_calls
+            report.slow_calls = dict(Counter(report.slow_calls) + runtime.stock_calls)
+    return report

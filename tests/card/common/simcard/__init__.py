@@ -1,0 +1,121 @@
+"""The device behind the simulated cards, and its counters. It shows values and counts, never time."""
+
+import collections
+import contextlib
+import hashlib
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+
+kernels = collections.Counter()  # calls of each vendor entry point
+last_call = {}  # the arguments of each kernel's latest call
+FAULT = os.environ.get("SIMCARD_FAULT", "")  # a fault to plant, for tests of the checks themselves
+_graphs = set()
+_totals = collections.Counter()
+
+
+def build():
+    """Compile device.cpp once for each torch version, and return the library's path."""
+    source = Path(__file__).with_name("device.cpp")
+    tag = hashlib.sha256(source.read_bytes() + torch.__version__.encode()).hexdigest()[:16]
+    library = Path(tempfile.gettempdir()) / f"simcard-{os.getuid()}" / f"{tag}.so"
+    library.parent.mkdir(mode=0o700, exist_ok=True)
+    with FileLock(library.with_suffix(".lock")):
+        if not library.exists():
+            root, partial = Path(torch.__file__).parent, library.with_suffix(".part")
+            abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
+            flags = ["-std=c++20", "-O1", "-shared", "-fPIC", abi, f"-I{root / 'include'}", f"-L{root / 'lib'}"]
+            subprocess.run(["c++", *flags, source, "-lc10", "-ltorch_cpu", "-o", partial], check=True)
+            partial.rename(library)
+    return library
+
+
+def install(name, module):
+    """Make `name` a torch device, with `module` as `torch.<name>`."""
+    torch.ops.load_library(build())
+    torch.utils.rename_privateuse1_backend(name)
+    for attribute, value in _DEVICE_API.items():
+        if not hasattr(module, attribute):
+            setattr(module, attribute, value)
+    torch._register_device_module(name, module)
+    sys.modules[f"torch.{name}"] = module
+
+
+_DEVICE_API = {
+    "is_available": lambda: FAULT != "no-card",
+    "is_initialized": lambda: True,
+    "is_bf16_supported": lambda: True,
+    "device_count": lambda: 8,
+    "current_device": lambda: 0,
+    "set_device": lambda device: None,
+    "device": lambda device: contextlib.nullcontext(),
+    "get_amp_supported_dtype": lambda: [torch.bfloat16, torch.float16],
+    "manual_seed": lambda seed: None,  # random ops draw from the host's generator
+    "manual_seed_all": lambda seed: None,
+    "_is_in_bad_fork": lambda: False,
+    "get_rng_state": lambda device=None: torch.get_rng_state(),
+    "set_rng_state": lambda state, device=None: None,
+    "get_rng_state_all": lambda: [torch.get_rng_state()],
+    "set_rng_state_all": lambda states: None,
+    "synchronize": lambda: flush(),
+    "memory_allocated": lambda device=None: torch.ops.simcard.counters()[3],
+    "max_memory_allocated": lambda device=None: torch.ops.simcard.counters()[4],
+    "reset_peak_memory_stats": lambda device=None: torch.ops.simcard.reset_peak(),
+}
+
+
+def note(name, **arguments):
+    kernels[name] += 1
+    last_call[name] = arguments
+
+
+def compiled(digest):
+    """Count a graph when it is new to this process, and a compilation unless the recipe cache holds it."""
+    if digest in _graphs:
+        return
+    _graphs.add(digest)
+    _totals["graphs"] += 1
+    folder = os.environ.get("PT_HPU_RECIPE_CACHE_CONFIG", "").split(",")[0]
+    recipe = Path(folder, f"{digest & (2**64 - 1):x}.recipe")
+    if not (folder and recipe.exists()):
+        _totals["compilations"] += 1
+    if folder:
+        recipe.parent.mkdir(parents=True, exist_ok=True)
+        recipe.write_text("recipe")
+
+
+def flush():
+    torch.ops.simcard.flush()
+    for digest in torch.ops.simcard.take_launched():
+        compiled(digest)
+
+
+@contextlib.contextmanager
+def quiet():
+    """Keep the ops inside out of the trace and the counts."""
+    torch.ops.simcard.quiet(1)
+    try:
+        yield
+    finally:
+        torch.ops.simcard.quiet(-1)
+
+
+def totals():
+    flush()
+    reads, dynamic, ops, *_ = torch.ops.simcard.counters()
+    return collections.Counter(reads=reads, dynamic=dynamic, ops=ops, **_totals, **kernels)
+
+
+@contextlib.contextmanager
+def counting(fresh=False):
+    """Yield a Counter that is filled on exit. `fresh` first forgets the graphs seen so far."""
+    before, counts = totals(), collections.Counter()
+    if fresh:
+        _graphs.clear()
+    yield counts
+    counts.update(totals() - before)

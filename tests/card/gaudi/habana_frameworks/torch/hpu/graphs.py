@@ -1,0 +1,76 @@
+"""Capture records ops; replay runs them on the same buffers, without the Python that issued them."""
+
+import threading
+
+import simcard
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+current = threading.local()
+
+
+def _tensors(tree):
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, steps):
+        super().__init__()
+        self.steps = steps
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if op._schema.is_mutable and isinstance(args[0], torch.Tensor) and args[0]._is_view():
+            raise RuntimeError(f"{op} updates a view in place, which an HPU graph does not support")
+        before = torch.ops.simcard.counters()[:2]
+        result = op(*args, **kwargs)
+        if torch.ops.simcard.counters()[:2] != before:
+            raise RuntimeError(f"{op} reads the device during capture")
+        inputs, outputs = _tensors((args, kwargs)), _tensors(result)
+        if any(tensor.device.type == "hpu" for tensor in inputs + outputs):
+            if any(tensor.is_cpu and tensor.ndim for tensor in inputs):
+                raise RuntimeError(f"{op} takes a host tensor during capture")
+            # Like the card, hold the memory itself: a later `parameter.data = ...` must not reach the graph.
+            held = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs, outputs))
+            if not op.is_view:
+                self.steps.append((op, *held))
+        return result
+
+
+class HPUGraph:
+    def __init__(self):
+        self.steps, self.recorder = [], None
+
+    def capture_begin(self, dry_run=False):
+        assert not dry_run, "dry runs are not simulated"
+        assert not getattr(current, "capturing", False), "a graph is already capturing"
+        assert getattr(current, "stream", None) is not None, "capture needs a side stream"
+        simcard.flush()
+        simcard.note("capture")
+        current.capturing, self.stream = True, current.stream
+        self.recorder = _Recorder(self.steps)
+        self.recorder.__enter__()
+
+    def capture_end(self):
+        self.recorder.__exit__(None, None, None)
+        current.capturing = False
+        assert current.stream is self.stream, "capture ended on another stream"
+        simcard.flush()
+
+    def replay(self, asynchronous=False):
+        assert not getattr(current, "capturing", False), "replay during capture"
+        assert self.steps, "replay of an empty or destroyed graph"
+        simcard.flush()
+        simcard.note("replay")
+        if simcard.FAULT == "stale-replay":
+            return
+        with simcard.quiet(), torch.no_grad():
+            for op, args, kwargs, outputs in self.steps:
+                result = op(*args, **kwargs)
+                if not op._schema.is_mutable:
+                    for buffer, value in zip(outputs, _tensors(result), strict=True):
+                        buffer.copy_(value)
+
+    def reset(self):
+        self.steps.clear()

@@ -1,0 +1,3 @@
+from . import internal
+
+__all__ = ["internal"]

@@ -1,0 +1,62 @@
+"""`--target` chooses the device. A process can hold one simulated card, so each target is a pytest run of its own."""
+
+import os
+import sys
+
+import pytest
+import targets
+
+
+def pytest_addoption(parser):
+    parser.addoption("--target", default="cpu", choices=list(targets.DEVICES))
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_configure(config):
+    target = config.getoption("--target")
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    os.environ.update(targets.variables(target))
+    sys.path[:0] = targets.paths(target)
+    if target.startswith("gaudi"):
+        import habana_frameworks.torch  # noqa: F401
+
+
+def pytest_collection_modifyitems(config, items):
+    def wanted(item):
+        on = item.get_closest_marker("on")
+        quick = config.getoption("--slow") or not item.get_closest_marker("slow")
+        return quick and config.getoption("--target") in (on.args if on else ["cpu"])
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
+
+
+@pytest.fixture
+def target(request):
+    return request.config.getoption("--target")
+
+
+@pytest.fixture
+def device(target):
+    import torch
+
+    if target == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return targets.DEVICES[target]
+
+
+@pytest.fixture
+def fused_calls(monkeypatch):
+    """The query shapes that reach the back end's fused attention."""
+    from optimum_ext.layers.attention import DeviceKernel
+
+    calls, apply = [], DeviceKernel.apply
+    monkeypatch.setattr(DeviceKernel, "apply", lambda q, *rest: calls.append(q.shape) or apply(q, *rest))
+    return calls
+
+
+@pytest.fixture(scope="session")
+def llava_folder(tmp_path_factory):
+    import checkpoints
+
+    return checkpoints.llava_next(tmp_path_factory.mktemp("llava"))

@@ -1,0 +1,36 @@
+"""The devices that tests run on, and how a process gets one."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+DEVICES = {"cpu": "cpu", "gaudi-lazy": "hpu", "gaudi-eager": "hpu"}
+KERNELS = ("cpu", "gaudi-lazy")  # one target for each set of kernels
+GRAPHS = ("gaudi-lazy",)  # the targets that capture
+EVERY = tuple(DEVICES)
+
+
+def paths(target):
+    card = target.partition("-")[0]
+    return [str(TESTS / "card" / name) for name in ("common", card)] if (TESTS / "card" / card).exists() else []
+
+
+def variables(target):
+    return {"PT_HPU_LAZY_MODE": str(int(target == "gaudi-lazy"))} if target.startswith("gaudi") else {}
+
+
+def environment(target="cpu", **extra):
+    path = os.pathsep.join([*paths(target), str(TESTS)])
+    merged = {**os.environ, "PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo", **variables(target), **extra}
+    return {name: str(value) for name, value in merged.items() if value is not None}
+
+
+def python(*arguments, target="cpu", cwd=ROOT, check=True, timeout=900, **extra):
+    """Run Python in a new process on a target. Keywords are environment variables; None removes one."""
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, env=environment(target, **extra), cwd=cwd, capture_output=True, text=True, timeout=timeout)
+    assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+    return done

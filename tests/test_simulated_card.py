@@ -1,0 +1,71 @@
+"""The simulated card must catch the faults that a real one would show."""
+
+import pytest
+import torch
+
+pytestmark = pytest.mark.on("gaudi-lazy")
+
+
+def capture(function):
+    graph = torch.hpu.HPUGraph()
+    with torch.hpu.stream(torch.hpu.Stream()):
+        graph.capture_begin()
+        try:
+            return graph, function()
+        finally:
+            graph.capture_end()
+
+
+def test_a_python_value_is_frozen():
+    x, settings = torch.ones(2, device="hpu"), {"factor": 2}
+    graph, output = capture(lambda: x * settings["factor"])
+    settings["factor"] = 100
+    x.fill_(3)
+    graph.replay()
+    assert output.tolist() == [6, 6]
+
+
+def test_the_output_buffer_is_reused():
+    x = torch.ones(2, device="hpu")
+    graph, kept = capture(lambda: x + 1)
+    assert kept.tolist() == [2, 2]
+    x.fill_(7)
+    graph.replay()
+    assert kept.tolist() == [8, 8]
+
+
+def test_mixed_devices_are_refused():
+    with pytest.raises(RuntimeError, match="same device"):
+        torch.ones(2, device="hpu") + torch.ones(2)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        (lambda x: x.sum().item(), "reads the device"),
+        (lambda x: x[x > 0], "reads the device"),
+        (lambda x: x[:1].add_(1), "view in place"),
+        (lambda x: x + torch.ones(2).to("hpu"), "host tensor"),
+    ],
+)
+def test_what_a_graph_cannot_hold_is_refused(fault, cause):
+    x = torch.ones(2, device="hpu")
+    with pytest.raises(RuntimeError, match=cause):
+        capture(lambda: fault(x))
+
+
+def test_each_new_shape_is_a_new_graph():
+    import simcard
+
+    with simcard.counting(fresh=True) as counts:
+        for size in (2, 3, 2):
+            torch.ones(size).to("hpu").sum().item()
+    assert (counts["graphs"], counts["reads"]) == (2, 3)
+
+
+def test_a_mask_with_is_causal_is_refused():
+    from habana_frameworks.torch.hpex.kernels import FusedSDPA
+
+    x = torch.ones(1, 1, 2, 2, device="hpu")
+    with pytest.raises(AssertionError, match="together with is_causal"):
+        FusedSDPA.apply(x, x, x, x, 0.0, True)
