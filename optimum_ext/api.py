@@ -1,15 +1,17 @@
 """The public calls."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
-from . import backends, encoding, patches
+from . import backends, encoding, patches, quantization
 from .compat import Module
 from .errors import OptimumExtError
 from .generation import engine, loop
 from .options import MAX_GRAPHS, PatchOptions, RunOptions
+from .parallel import group, shard
 from .patches import dense, record
 from .reporting import Report, describe
 
@@ -43,25 +45,44 @@ def unpatch(target: Any = None) -> Any:
 
 def optimize(
     target: T, *, device: Any = "auto", dtype: torch.dtype | None = None, graphs: str = "auto",
-    bucket_size: int | None = None, max_graphs: int = MAX_GRAPHS, prefix_cache: bool | int = True,
-    **patch_options: bool,
+    tensor_parallel: bool = False, quant_config: Any = None, bucket_size: int | None = None,
+    max_graphs: int = MAX_GRAPHS, prefix_cache: bool | int = True, **patch_options: bool,
 ) -> T:  # fmt: skip
-    """Prepare a model or pipeline for inference, in place: patch, shard, move, quantize, then graphs."""
+    """Prepare a model or pipeline for inference, in place: patch, shard, move, quantize, then graphs.
+
+    `quant_config` is the path of an FP8 config. None takes it from QUANT_CONFIG, and False means no FP8.
+    """
     if unknown := patch_options.keys() - {field.name for field in dataclasses.fields(PatchOptions)}:
         raise OptimumExtError(f"optimize has no option {', '.join(sorted(unknown))}.")
-    options = RunOptions(graphs, bucket_size, max_graphs, prefix_cache)
+    config, ranks = quantization.config.find(quant_config), group.size() if tensor_parallel else 1
+    options = RunOptions(graphs, bucket_size, max_graphs, prefix_cache, ranks, bool(config and config.measuring))
     place = backends.choose(device)
     backend = backends.of(place)
     dtype = backend.default_dtype if dtype is None else dtype
     if dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
         raise OptimumExtError(f"dtype must be torch.float32, torch.bfloat16 or torch.float16, not {dtype!r}.")
-    if backend.graph_mode(graphs) == "off":
+    mode = backend.graph_mode(graphs)
+    if mode == "off":
         options = dataclasses.replace(options, graphs="off")
+    if ranks > 1:
+        backend.check_collectives(mode)
+    whole = _unwrapped(target)
+    models = patches.components(whole).values()
+    patches.check_not_final(whole, "optimize")
+    if any(type(module).__module__.startswith("optimum.habana") for _, module in patches.named_modules(whole)):
+        raise OptimumExtError("This model is optimum-habana's. Drop adapt_transformers_to_gaudi(), or only call patch.")
+    fp8 = config and quantization.Quantization(whole, config, place, dtype, ranks)
 
-    target_model = _unwrapped(target)
-    patches.patch(target_model, dataclasses.replace(PatchOptions(), **patch_options))
-    for model in patches.components(target_model).values():
+    patches.patch(whole, PatchOptions(**patch_options))
+    if ranks > 1:
+        shard.apply(whole, place, dtype)
+    for model in models:
+        engine.add_cache_writers(model)
         _move(model.eval(), place, dtype)
+    if fp8:
+        group.join(place)
+        fp8.apply()
+    for model in models:
         if backend.has_own_linear:
             dense.apply(model)
         _install_runtimes(model, options)
@@ -69,9 +90,17 @@ def optimize(
     return target
 
 
+def finish_measurement(target: Any) -> list[Path]:
+    """Write the FP8 measurements, read them back, and return their paths. Every rank must call it."""
+    fp8 = quantization.of(patches.main_model(_unwrapped(target)))
+    if fp8 is None or not fp8.config.measuring:
+        raise OptimumExtError('This model is not measuring. Optimize it with a quant_config whose "mode" is "MEASURE".')
+    return fp8.finish()
+
+
 def report(target: Any) -> Report:
     """The device and mode, what was patched, what was left and why, and the graph cache's counts."""
-    return describe(target)
+    return describe(_unwrapped(target))
 
 
 def _unwrapped(target: Any) -> Any:
@@ -94,14 +123,15 @@ def _move(model: Module, device: torch.device, dtype: torch.dtype) -> None:
 
 def _ties(model: Module) -> list[tuple[tuple[Module, str], tuple[Module, str]]]:
     first: dict[int, tuple[Module, str]] = {}
-    places = [(id(p), (module, name)) for module in model.modules() for name, p in module.named_parameters(recurse=False)]
+    places = [
+        (id(p), (module, name)) for module in model.modules() for name, p in module.named_parameters(recurse=False)
+    ]
     return [(place, first[key]) for key, place in places if first.setdefault(key, place) is not place]
 
 
 def _install_runtimes(model: Module, options: RunOptions) -> None:
     hosts: list[tuple[Module, Any, Any]]
     if hasattr(model, "lm_head") and hasattr(model, "generate"):
-        engine.add_cache_writers(model)
         hosts = [(model, loop.install, engine.Engine)]
     else:
         hosts = [(tower, encoding.install, encoding.Encoder) for tower in encoding.towers(model)]

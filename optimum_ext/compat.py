@@ -35,7 +35,7 @@ def dtype_keyword(loader: Any, dtype: torch.dtype | str) -> dict[str, Any]:
 
 def wants_attention_weights(attention: Module, keywords: dict[str, Any]) -> bool:
     # transformers 5 gathers the weights with hooks, and some towers do not pass the keyword down.
-    if _collector is not None:
+    if _collector is not None and not torch.compiler.is_compiling():
         return "attentions" in (_collector.get() or ())
     return bool(keywords.get("output_attentions", attention.config.output_attentions))
 

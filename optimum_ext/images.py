@@ -57,7 +57,9 @@ def _read(source: str) -> bytes:
             with open(source, "rb") as file:
                 data = file.read(MAX_BYTES + 1)
     except (OSError, ValueError, http.client.HTTPException) as error:
-        raise OptimumExtError(f"Cannot read the picture {source}: {getattr(error, 'strerror', None) or error}.") from error
+        raise OptimumExtError(
+            f"Cannot read the picture {source}: {getattr(error, 'strerror', None) or error}."
+        ) from error
     if len(data) > MAX_BYTES:
         raise OptimumExtError(f"The picture {source} is larger than the limit of {MAX_BYTES >> 20} MiB.")
     return data

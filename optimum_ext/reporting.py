@@ -6,6 +6,7 @@ from typing import Any
 
 from . import backends, patches
 from .graphs.runtime import device_of
+from .parallel import group
 from .patches import record
 
 
@@ -16,6 +17,11 @@ class Report:
     mode: str
     patched: dict[str, int] = field(default_factory=dict)  # class: layers
     left: dict[str, str] = field(default_factory=dict)  # layer: why
+    ranks: int = 1
+    sharded: list[str] = field(default_factory=list)
+    fp8: str = "off"  # or "measuring" or "quantized", which then goes for the layers below
+    quantized: list[str] = field(default_factory=list)
+    not_quantized: dict[str, str] = field(default_factory=dict)  # layer: why
     graphs_built: int = 0
     graphs_live: int = 0
     replays: int = 0
@@ -39,8 +45,7 @@ class Report:
 
 def describe(target: Any) -> Report:
     modules = patches.named_modules(target)
-    parts = patches.components(target)
-    main = parts.get("unet") or parts.get("transformer") or next(iter(parts.values()))
+    main = patches.main_model(target)
     device = device_of(main)
     backend = backends.of(device)
     report = Report(str(device), str(next(main.parameters()).dtype).removeprefix("torch."), backend.mode("off"))
@@ -52,6 +57,14 @@ def describe(target: Any) -> Report:
             report.left[name] = rule.obstacle(module) or "not patched"
         elif kind.endswith("Attention"):
             report.left[name] = f"{kind} is not a supported layer"
+        if state and state.sharded:
+            report.ranks = group.size()
+            report.sharded.append(name)
+        elif state and state.whole:
+            report.left[name] = state.whole
+        if fp8 := state and state.quantization:
+            report.fp8 = "measuring" if fp8.config.measuring else "quantized"
+            report.quantized, report.not_quantized = list(fp8.layers), dict(fp8.left)
         if runtime := state and state.runtime:
             graphs = runtime.graphs
             report.mode = backend.mode(graphs.mode)

@@ -38,7 +38,7 @@ def randomized(model: Module, seed: int = 0) -> Module:
 
 
 def decoder_config(family: str, **changes: Any) -> Any:
-    extra = {"llama": {"attention_bias": True, "mlp_bias": True}, "mistral": {"sliding_window": None}}.get(family, {})
+    extra: Any = {"llama": {"attention_bias": True, "mlp_bias": True}, "mistral": {"sliding_window": None}}.get(family, {})
     return T.AutoConfig.for_model(family, **{**TEXT, **extra, **changes})
 
 
@@ -50,7 +50,9 @@ def clip(family: str = "clip", **text_changes: Any) -> Module:
     text = {**TEXT, "num_attention_heads": 3, "max_position_embeddings": 77, **text_changes}
     text = {key: value for key, value in text.items() if key not in ("head_dim", "num_key_value_heads")}
     text |= {"projection_size": 32} if family == "siglip" else {}
-    return randomized(T.AutoModel.from_config(T.AutoConfig.for_model(family, text_config=text, vision_config=dict(VISION))))
+    return randomized(
+        T.AutoModel.from_config(T.AutoConfig.for_model(family, text_config=text, vision_config=dict(VISION)))
+    )
 
 
 def vlm(family: str = "llava_next", text: Any = None, vision: Any = None, **changes: Any) -> Module:
@@ -113,7 +115,8 @@ def unet(**changes: Any) -> Module:
     settings = {
         "sample_size": 8, "block_out_channels": (16, 40), "layers_per_block": 1, "norm_num_groups": 8,
         "attention_head_dim": (2, 5), "cross_attention_dim": 48,
-        "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D"), "up_block_types": ("CrossAttnUpBlock2D", "UpBlock2D"),
+        "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D"),
+        "up_block_types": ("CrossAttnUpBlock2D", "UpBlock2D"),
     }  # fmt: skip
     return randomized(UNet2DConditionModel(**{**settings, **changes}))
 

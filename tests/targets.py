@@ -1,12 +1,14 @@
 """The devices that tests run on, and how a process gets one."""
 
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
+SPAWN = ROOT / "examples" / "gaudi_spawn.py"
 DEVICES = {"cpu": "cpu", "gaudi-lazy": "hpu", "gaudi-eager": "hpu"}
 KERNELS = ("cpu", "gaudi-lazy")  # one target for each set of kernels
 GRAPHS = ("gaudi-lazy",)  # the targets that capture
@@ -31,6 +33,18 @@ def environment(target="cpu", **extra):
 def python(*arguments, target="cpu", cwd=ROOT, check=True, timeout=900, **extra):
     """Run Python in a new process on a target. Keywords are environment variables; None removes one."""
     command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, env=environment(target, **extra), cwd=cwd, capture_output=True, text=True, timeout=timeout)
+    done = subprocess.run(
+        command, env=environment(target, **extra), cwd=cwd, capture_output=True, text=True, timeout=timeout
+    )
     assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     return done
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def spawn(ranks, *command, launcher=("--use_deepspeed",), **options):
+    return python(SPAWN, *launcher, "--world_size", ranks, "--master_port", free_port(), *command, **options)

@@ -14,7 +14,11 @@ def batch(rows, length, seed=0):
     generator = torch.Generator().manual_seed(seed)
     mask = torch.arange(length) < torch.randint(2, length + 1, (rows, 1), generator=generator)
     ids = torch.randint(3, 100, (rows, length), generator=generator) * mask
-    return {"input_ids": ids, "attention_mask": mask.long(), "pixel_values": torch.randn(rows, 3, 16, 16, generator=generator)}
+    return {
+        "input_ids": ids,
+        "attention_mask": mask.long(),
+        "pixel_values": torch.randn(rows, 3, 16, 16, generator=generator),
+    }
 
 
 @pytest.mark.on(*EVERY)

@@ -5,6 +5,7 @@ import warnings
 
 import pytest
 import torch
+import transformers
 from helpers import assert_generates_as_stock, optimized
 from targets import EVERY, KERNELS
 
@@ -50,7 +51,8 @@ def assert_logits_as_stock(fast, stock, inputs):
 @pytest.mark.parametrize("family", samples.VLMS)
 def test_rows_with_two_one_and_no_pictures(family, device):
     stock = samples.vlm(family)
-    fast, inputs = optimized(stock, device), samples.vlm_inputs(stock, MIXED)
+    stock_cannot_mix = family == "llava_onevision" and transformers.__version__.startswith("4.")
+    fast, inputs = optimized(stock, device), samples.vlm_inputs(stock, MIXED[stock_cannot_mix:])
     assert_generates_as_stock(fast, stock, inputs)
     assert_logits_as_stock(fast, stock, inputs)
     assert_generates_as_stock(fast, stock, samples.vlm_inputs(stock, [(7, [])]))
@@ -59,10 +61,15 @@ def test_rows_with_two_one_and_no_pictures(family, device):
 @pytest.mark.on(*EVERY)
 @pytest.mark.parametrize("graphs", ["auto", "off"])
 def test_every_mode_with_inputs_on_either_side(graphs, stock, device, target):
-    fast, inputs = optimized(stock, device, graphs=graphs), samples.vlm_inputs(stock, [(6, [(17, 45)]), (9, [(45, 17)])])
+    fast, inputs = (
+        optimized(stock, device, graphs=graphs),
+        samples.vlm_inputs(stock, [(6, [(17, 45)]), (9, [(45, 17)])]),
+    )
     assert_generates_as_stock(fast, stock, inputs)
     on_device = fast.generate(**moved(inputs, device), max_new_tokens=12)
-    assert on_device.device.type == device and on_device.tolist() == stock.generate(**inputs, max_new_tokens=12).tolist()
+    assert (
+        on_device.device.type == device and on_device.tolist() == stock.generate(**inputs, max_new_tokens=12).tolist()
+    )
     assert (optimum_ext.report(fast).replays > 0) == (graphs == "auto" and target not in ("cpu", "ascend"))
 
 
@@ -125,7 +132,9 @@ def test_sliding_windows(family, device):
 def test_bucket_edges(length, device):
     stock = samples.vlm("llava")
     inputs = samples.vlm_inputs(stock, [(length - 16, [(16, 16)])])
-    assert_generates_as_stock(optimized(stock, device, bucket_size=8), stock, inputs, max_new_tokens=20, eos_token_id=None)
+    assert_generates_as_stock(
+        optimized(stock, device, bucket_size=8), stock, inputs, max_new_tokens=20, eos_token_id=None
+    )
 
 
 def test_right_padding_is_repaired(fast, stock, inputs):
@@ -160,7 +169,8 @@ def test_optimum_habana_keywords(fast, stock, inputs, fused_calls):
         "trim_logits": True, "logits_bf16": True, "attn_softmax_bf16": True, "use_flash_attention": False,
         "flash_attention_recompute": True, "flash_attention_causal_mask": True, "flash_attention_fast_softmax": False,
         "valid_sequence_lengths": None, "use_flex_attention": False, "use_fused_rope": True, "attn_batch_split": 1,
-        "decode_attn_batch_split": 1, "iteration_times": times, "profiler": None, "ignore_eos": False, "use_cache": True,
+        "decode_attn_batch_split": 1, "iteration_times": times, "profiler": None,
+        "ignore_eos": False, "use_cache": True,
     }  # fmt: skip
     assert fast.generate(**inputs, max_new_tokens=6, **keywords).equal(stock.generate(**inputs, max_new_tokens=6))
     assert len(times) == 6 and not fused_calls and optimum_ext.report(fast).graphs_live == 0
@@ -251,7 +261,15 @@ def test_changed_weights_and_adapters_take_effect(fast, stock, inputs, device):
 @pytest.mark.on("cpu")
 def test_real_shapes_of_llava_next_mistral_at_reduced_depth():
     text = {"hidden_size": 4096, "intermediate_size": 256, "num_attention_heads": 32, "num_key_value_heads": 8}
-    vision = {"hidden_size": 1024, "num_attention_heads": 16, "image_size": 336, "patch_size": 14, "num_hidden_layers": 2}
+    vision = {
+        "hidden_size": 1024,
+        "num_attention_heads": 16,
+        "image_size": 336,
+        "patch_size": 14,
+        "num_hidden_layers": 2,
+    }
     pinpoints = [[336, 672], [672, 336], [672, 672], [1008, 336], [336, 1008]]
-    stock = samples.vlm("llava_next", {**text, "head_dim": 128, "num_hidden_layers": 1}, vision, image_grid_pinpoints=pinpoints)
+    stock = samples.vlm(
+        "llava_next", {**text, "head_dim": 128, "num_hidden_layers": 1}, vision, image_grid_pinpoints=pinpoints
+    )
     assert_logits_as_stock(optimized(stock, "cpu"), stock, samples.vlm_inputs(stock, [(9, [(120, 600)])]))

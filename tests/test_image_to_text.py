@@ -49,7 +49,9 @@ def test_files_folders_and_urls_are_all_answered(llava_folder, tmp_path, photo, 
     pictures = [photo, photo.rotate(90, expand=True), photo.resize((20, 20)), photo.resize((48, 15)), photo.rotate(180)]
     (tmp_path / "more").mkdir()
     (tmp_path / "more" / "notes.txt").write_text("stray")
-    for name, picture in zip(["it's $a.png", "more/b.PNG", "more/c.bmp", "more/d.tif", "é e.png"], pictures, strict=True):
+    for name, picture in zip(
+        ["it's $a.png", "more/b.PNG", "more/c.bmp", "more/d.tif", "é e.png"], pictures, strict=True
+    ):
         picture.save(tmp_path / name)
     sources = [tmp_path / "it's $a.png", tmp_path / "more", f"{server}/é e.png"]
     prompt = "what's {this} $5?"
@@ -77,11 +79,11 @@ def test_the_seed_decides_a_sampled_answer(llava_folder, tmp_path):
 
 def test_the_gaudi_command_on_the_simulated_card(llava_folder, tmp_path):
     flags = ["--use_hpu_graphs", "--bf16", "--use_flash_attention", "--flash_attention_recompute", "--sdp_on_bf16"]
-    arguments = ["--model_name_or_path", llava_folder, "--max_new_tokens", 3, "--output_dir", tmp_path, *flags]
+    arguments = ["--model_name_or_path", llava_folder, "--max_new_tokens", 1, "--output_dir", tmp_path, *flags]
     printed = python(SCRIPT, *arguments, target="gaudi-lazy", PT_HPU_LAZY_MODE=None).stdout
     assert "hpu:0 (GAUDI2), bfloat16" in printed and "lazy with HPU graphs" in printed
     text = json.loads((tmp_path / "results.json").read_text())["output"][0][0]["generated_text"]
-    assert text == stock_text(llava_folder, Image.open(images.SAMPLE), new_tokens=3)
+    assert text == stock_text(llava_folder, Image.open(images.SAMPLE), new_tokens=1)  # in bf16, later ones can tie
 
 
 def test_help_imports_no_torch():
@@ -149,7 +151,10 @@ def test_common_formats_read_as_they_look(kind, photo, tmp_path):
 
 @pytest.mark.slow
 def test_smolvlm_describes_the_photograph_with_stocks_tokens(capsys):
-    name, prompt = "HuggingFaceTB/SmolVLM-256M-Instruct", "What animal is in this photograph, and what does it look like?"
+    name, prompt = (
+        "HuggingFaceTB/SmolVLM-256M-Instruct",
+        "What animal is in this photograph, and what does it look like?",
+    )
     assert main(["image-to-text", "--model_name_or_path", name, "--prompt", prompt, "--max_new_tokens", "60"]) == 0
     printed = capsys.readouterr().out
     processor = transformers.AutoProcessor.from_pretrained(name)

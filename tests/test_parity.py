@@ -42,7 +42,11 @@ def vlm_case(family):
 
 
 def unet_case(masked):
-    inputs = {"sample": torch.randn(2, 4, 10, 6), "timestep": torch.tensor(7), "encoder_hidden_states": torch.randn(2, 5, 48)}
+    inputs = {
+        "sample": torch.randn(2, 4, 10, 6),
+        "timestep": torch.tensor(7),
+        "encoder_hidden_states": torch.randn(2, 5, 48),
+    }
     if masked:
         inputs["encoder_attention_mask"] = torch.tensor([[1, 1, 1, 0, 0], [1] * 5])
     return samples.unet(), inputs, lambda out: out.sample.cpu()
@@ -206,6 +210,11 @@ def test_gaudi_kernels_get_what_was_asked(recompute):
     with simcard.counting() as counts, torch.no_grad():
         model(ids)
     assert (counts["sdpa"], counts["rms_norm"], counts["rotary"]) == (2, 5, 4)
-    assert simcard.last_call["sdpa"] == {"heads": (8, 2), "causal": True, "softmax_mode": "fast", "recompute": recompute}
+    assert simcard.last_call["sdpa"] == {
+        "heads": (8, 2),
+        "causal": True,
+        "softmax_mode": "fast",
+        "recompute": recompute,
+    }
     model(ids)
     assert simcard.last_call["sdpa"]["softmax_mode"] == "none"

@@ -71,7 +71,11 @@ def test_a_copy_uses_its_own_weights(clone):
     expected = model.generate(IDS, max_new_tokens=5)
     twin = clone(model)
     samples.randomized(model, seed=9)
-    assert twin.generate(IDS, max_new_tokens=5).tolist() == expected.tolist() != model.generate(IDS, max_new_tokens=5).tolist()
+    assert (
+        twin.generate(IDS, max_new_tokens=5).tolist()
+        == expected.tolist()
+        != model.generate(IDS, max_new_tokens=5).tolist()
+    )
     assert optimum_ext.report(twin).fast_calls == 1
 
 
@@ -88,7 +92,9 @@ def test_peft_and_checkpointing_train_through_the_patch(fused_calls):
 
     def gradients(model):
         torch.manual_seed(0)
-        model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False))
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+        )
         model.gradient_checkpointing_enable({"use_reentrant": False})
         model.train()(IDS, labels=IDS).loss.backward()
         return torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])

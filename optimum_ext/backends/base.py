@@ -41,6 +41,7 @@ class Backend:
     tile_batches: tuple[int, ...] = (4, 1)  # how many picture tiles a vision graph takes
     timing_passes = (3, 5)  # a command's default untimed and timed passes
     prefix_bytes = 2 << 30
+    benchmark_side = 4096  # of a matrix large enough to reach the device's limits
     has_own_linear = False  # whether `linear` can beat torch's
 
     @property
@@ -68,6 +69,9 @@ class Backend:
 
     def card(self) -> str:
         return self.api.get_device_name()
+
+    def check_collectives(self, graphs: str) -> None:
+        """Refuse a graph mode in which this process cannot run collectives."""
 
     def graph_mode(self, asked: str) -> str:
         """Resolve `graphs=` to "capture", "compile" or "off"."""
@@ -113,6 +117,20 @@ class Backend:
         """The dtype in which this device multiplies matrices of `dtype` fastest."""
         return dtype
 
+    def fp8_settings(self, method: str, given: dict[str, Any]) -> dict[str, Any]:
+        """What the quantizer's config needs besides on this device. Refuses what the device cannot run."""
+        raise OptimumExtError(f"The FP8 quantizer runs on Gaudi and on CPUs, not on {self.name}. Unset QUANT_CONFIG.")
+
+    def fp8_obstacle(self, kind: str, method: str) -> str | None:
+        """Why a class of layer cannot take a scale method here."""
+        return None
+
+    def before_fp8(self) -> None:
+        """Called before a model that will be measured or quantized moves to the device."""
+
+    def after_fp8(self, model: torch.nn.Module) -> None:
+        """Called once a model is quantized."""
+
     def step(self) -> None:
         """Launch whatever a lazy device has gathered."""
 
@@ -124,6 +142,12 @@ class Backend:
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return torch.compile(function, dynamic=False)
+
+    def memory_in_use(self) -> int:
+        return self.api.memory_allocated()
+
+    def reset_peak_memory(self) -> None:
+        self.api.reset_peak_memory_stats()
 
     def peak_memory(self) -> int:
         return self.api.max_memory_allocated()

@@ -1,14 +1,17 @@
 """Any CPU: torch's kernels, chosen for speed."""
 
+import contextlib
+import ctypes
 import platform
-import resource
-import sys
 from pathlib import Path
+from typing import Any
 
+import psutil
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..errors import OptimumExtError
 from .base import Backend
 
 _ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
@@ -24,6 +27,7 @@ class Cpu(Backend):
     tile_batches = (1,)
     timing_passes = (0, 1)
     prefix_bytes = 256 << 20
+    benchmark_side = 2048
     has_own_linear = True
 
     def expected(self) -> bool:
@@ -33,10 +37,8 @@ class Cpu(Backend):
         return torch.device("cpu")
 
     def card(self) -> str:
-        info = Path("/proc/cpuinfo")
-        lines = info.read_text().splitlines() if info.exists() else []
-        model = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), None)
-        return f"{model or platform.machine()}, {torch.get_num_threads()} threads"
+        model = _field("/proc/cpuinfo", "model name") or platform.machine()
+        return f"{model}, {torch.get_num_threads()} threads"
 
     def compute_dtype(self, dtype: torch.dtype) -> torch.dtype:
         native = dtype == torch.float64 or (dtype == torch.bfloat16 and _BF16_UNITS)
@@ -68,11 +70,41 @@ class Cpu(Backend):
             return torch.ops.mkldnn._linear_pointwise(hidden, weight, bias, "none", [], "")
         return F.linear(hidden, weight, bias)
 
+    def fp8_settings(self, method: str, given: dict[str, Any]) -> dict[str, Any]:
+        if "opt" in method or given.get("dynamic_quantization"):
+            named = f"The scale method {method}" if "opt" in method else "dynamic_quantization"
+            raise OptimumExtError(f"{named} runs on Gaudi only. On a CPU, use maxabs_hw or maxabs_pow2.")
+        # A CPU only rounds to FP8 and back, and has no scales of its own to align to.
+        return {"use_qdq": True, "device_for_scales": given.get("device_for_scales", "GAUDI3")}
+
+    def fp8_obstacle(self, kind: str, method: str) -> str | None:
+        return "a CPU has no per-channel scales for convolutions" if kind == "Conv2d" and "pcs" in method else None
+
     def synchronize(self) -> None:
         pass
 
+    def memory_in_use(self) -> int:
+        return _resident("VmRSS")
+
+    def reset_peak_memory(self) -> None:
+        with contextlib.suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
+
     def peak_memory(self) -> int:
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return _resident("VmHWM")
 
     def free_memory(self) -> None:
-        pass
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
+
+
+def _field(path: str, name: str) -> str:
+    """An entry of one of Linux's status files, or "" on other systems."""
+    lines = Path(path).read_text().splitlines() if Path(path).exists() else []
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith(name)), "")
+
+
+def _resident(name: str) -> int:
+    if kibibytes := _field("/proc/self/status", name):
+        return int(kibibytes.split()[0]) << 10
+    return psutil.Process().memory_info().rss

@@ -2,6 +2,7 @@
 
 import gc
 import importlib.util
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -41,11 +42,20 @@ class Hpu(Backend):
             super().open(index)
         return torch.device("hpu")
 
+    def check_collectives(self, graphs: str) -> None:
+        if graphs == "capture" and os.environ.get("PT_HPU_ENABLE_LAZY_COLLECTIVES", "").lower() not in ("1", "true"):
+            raise OptimumExtError(
+                "Sharding under HPU graphs needs PT_HPU_ENABLE_LAZY_COLLECTIVES=true before Python starts. "
+                "gaudi_spawn.py --use_deepspeed sets it."
+            )
+
     def graph_mode(self, asked: str) -> str:
         native = "capture" if self.lazy else "compile"
         if asked not in ("auto", "off", native):
             needed = int(asked == "capture")
-            raise OptimumExtError(f"graphs={asked!r} on Gaudi needs PT_HPU_LAZY_MODE={needed}, set before Python starts.")
+            raise OptimumExtError(
+                f"graphs={asked!r} on Gaudi needs PT_HPU_LAZY_MODE={needed}, set before Python starts."
+            )
         return "off" if asked == "off" else native
 
     def mode(self, graphs: str) -> str:
@@ -83,6 +93,19 @@ class Hpu(Backend):
         places = torch.arange(rows * length, device=q.device).view(rows, length).expand(q.shape[0], length)
         cos, sin = (table.reshape(1, 1, -1, size).to(q.dtype) for table in (cos, sin))
         return Rotary.apply(q, cos, sin, places), Rotary.apply(k, cos, sin, places)
+
+    def fp8_settings(self, method: str, given: dict[str, Any]) -> dict[str, Any]:
+        return {}
+
+    def before_fp8(self) -> None:
+        from habana_frameworks.torch.core import hpu_set_inference_env
+
+        hpu_set_inference_env()
+
+    def after_fp8(self, model: torch.nn.Module) -> None:
+        from habana_frameworks.torch.core import hpu_inference_initialize
+
+        hpu_inference_initialize(model, mark_only_scales_as_const=True)
 
     def step(self) -> None:
         from habana_frameworks.torch.core import mark_step

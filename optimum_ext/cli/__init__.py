@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import sys
 import warnings
 
@@ -9,6 +10,8 @@ from ..errors import OptimumExtError
 
 COMMANDS = {
     "image-to-text": "answer a question about pictures",
+    "spawn": "run a script on several cards",
+    "fp8": "merge FP8 measurements, or check FP8 against bf16",
     "bench": "time this package beside stock",
 }
 
@@ -25,6 +28,8 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog=f"optimum-ext {argv[0]}", description=command.__doc__)
     command.add_arguments(parser)
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    if os.environ.get("RANK", "0") != "0":
+        warnings.filterwarnings("ignore", "optimum_ext")  # rank 0 gives the same ones
     try:
         return command.run(parser.parse_args(argv[1:])) or 0
     except (OptimumExtError, OSError) as error:

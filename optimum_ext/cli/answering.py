@@ -11,7 +11,9 @@ import transformers
 
 from .. import api, backends, files, images, loading
 from ..compat import Module
+from ..parallel import group
 from ..prompting import Prompter
+from ..quantization import config
 from . import flags
 
 RESULTS_VERSION = 1
@@ -30,18 +32,21 @@ class Pass:
 def load_prompter(args: Namespace) -> Prompter:
     transformers.logging.disable_progress_bar()
     name = args.model_name_or_path
-    config = loading.pretrained(transformers.AutoConfig, name, token=args.token)
+    described = loading.pretrained(transformers.AutoConfig, name, token=args.token)
     processor = loading.pretrained(transformers.AutoProcessor, name, token=args.token)
-    return Prompter(processor, config, args.processor_kwargs)
+    return Prompter(processor, described, args.processor_kwargs)
 
 
 def load_model(args: Namespace) -> Module:
     # In the checkpoint's own dtype the weights stay mapped from its file, which ranks share until they have sharded.
-    return loading.pretrained(transformers.AutoModelForImageTextToText, args.model_name_or_path, "auto", token=args.token)
+    return loading.pretrained(
+        transformers.AutoModelForImageTextToText, args.model_name_or_path, "auto", token=args.token
+    )
 
 
 def run(args: Namespace) -> None:
     options = flags.optimize_options(args)
+    quant_config = config.find(None)
     if args.output_dir:
         files.make_folder(args.output_dir)
     sources = images.expand(args.image_path or [str(images.SAMPLE)])
@@ -62,7 +67,7 @@ def run(args: Namespace) -> None:
     next(batches())  # refuses a prompt past the context
     bucket_size = args.bucket_size if args.bucket_size > 0 else None
     # Timed repeats of one question must not profit from the prefix cache.
-    model = api.optimize(load_model(args), bucket_size=bucket_size, prefix_cache=False, **options)
+    model = api.optimize(load_model(args), tensor_parallel=True, bucket_size=bucket_size, prefix_cache=False, **options)
     backend = backends.of(model.device)
     defaults = backend.timing_passes if args.warmup is None and args.n_iterations is None else (3, 5)
     warmup, iterations = defaults[0] if args.warmup is None else args.warmup, args.n_iterations or defaults[1]
@@ -73,6 +78,9 @@ def run(args: Namespace) -> None:
     started = time.perf_counter()
     passes = [_one_pass(model, prompter, batches(), args) for _ in range(iterations)]
     throughput = sum(one.tokens for one in passes) / (time.perf_counter() - started)
+    measured = api.finish_measurement(model) if quant_config and quant_config.measuring else []
+    if group.rank() != 0:
+        return
 
     if args.output_dir:
         output = [[{"generated_text": text}] for text in passes[-1].texts]
@@ -84,6 +92,11 @@ def run(args: Namespace) -> None:
     first_token = sum(one.first_token_seconds or 0 for one in passes) / iterations
     print(f"\ndevice:        {report.device} ({backend.card()}), {report.dtype}")
     print(f"mode:          {report.mode}, {'stock' if report.slow_calls else 'static'} loop")
+    if report.ranks > 1:
+        print(f"ranks:         {report.ranks}, sharing {len(report.sharded)} modules")
+    if quant_config:
+        outcome = f"measured into {measured[0].parent}" if measured else "quantized"
+        print(f"FP8:           {len(report.quantized)} layers {outcome}, {len(report.not_quantized)} left")
     print(f"first token:   {f'{first_token:.3f} s' if first_token else 'not timed'}")
     print(f"tokens/s:      {throughput:.2f} ({passes[-1].tokens} tokens a pass; pictures and prompts are in the time)")
     print(f"graphs:        {report.graphs_built} built, {report.replays} replays")

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..errors import OptimumExtError
 from ..options import GRAPH_MODES
+from ..parallel import launch
 
 
 def natural(text: str) -> int:
@@ -37,10 +38,11 @@ def add_device_flags(parser: ArgumentParser) -> None:
     add("--no_flash_attention", action="store_true", help="plain matmul and softmax in place of fused attention")
     add("--flash_attention_recompute", action="store_true", help="FusedSDPA's memory-saving mode (Gaudi)")
     add("--flash_attention_fast_softmax", action="store_true", help="FusedSDPA's cheaper, coarser softmax (Gaudi)")
+    add("--local_rank", type=int, help="passed by DeepSpeed's own launcher, which also sets LOCAL_RANK")
     add("--sdp_on_bf16", action="store_true", help="let torch's own math attention reduce in bf16")
 
 
-def settle_mode(args: Namespace) -> None:
+def settle_mode(args: Namespace, fp8: bool = False, sharding: bool = True) -> None:
     """Resolve `args.graphs` and set Gaudi's mode to suit. Must run before torch is imported."""
     asked = {args.graphs, "capture" if args.use_hpu_graphs else None, "compile" if args.torch_compile else None}
     asked.discard(None)
@@ -51,6 +53,11 @@ def settle_mode(args: Namespace) -> None:
     args.graphs = asked.pop() if asked else "auto"
     if args.graphs in ("capture", "compile"):
         os.environ.setdefault("PT_HPU_LAZY_MODE", "1" if args.graphs == "capture" else "0")
+    needed = launch.FP8_ENVIRONMENT if fp8 or os.environ.get("QUANT_CONFIG") else {}
+    if sharding and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        needed = {**needed, **launch.SHARDING_ENVIRONMENT}
+    for name, value in needed.items():
+        os.environ.setdefault(name, value)
 
 
 def optimize_options(args: Namespace) -> dict[str, Any]:

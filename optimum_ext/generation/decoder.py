@@ -124,7 +124,9 @@ class Decoder:
         """A copy of one row's first `span` keys and values: [2 * layers, heads, span, head size]."""
         size, capacity = state["answer"].shape
         caches = [*state["keys"], *state["values"]]
-        return torch.cat([cache.view(size, self.heads, capacity, -1)[:, :, :span].index_select(0, row) for cache in caches])
+        return torch.cat(
+            [cache.view(size, self.heads, capacity, -1)[:, :, :span].index_select(0, row) for cache in caches]
+        )
 
     def insert(self, state: Rows, row: Tensor, saved: Tensor) -> None:
         """Fill one row from what `extract` returned."""

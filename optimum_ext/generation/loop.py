@@ -15,13 +15,21 @@ from ..compat import Module
 from ..errors import OptimumExtError, Uncovered
 from ..graphs import trees
 from ..options import PatchOptions
+from ..parallel import group
 from ..patches import record
 from . import request
 from .batch import Batch
 from .engine import Engine
 
 _KERNEL_KEYWORDS = tuple(field.name for field in dataclasses.fields(PatchOptions))
-_LOOP_KEYWORDS = ("ignore_eos", "bucket_size", "limit_hpu_graphs", "clear_hpu_graphs_cache", "iteration_times", "profiler")
+_LOOP_KEYWORDS = (
+    "ignore_eos",
+    "bucket_size",
+    "limit_hpu_graphs",
+    "clear_hpu_graphs_cache",
+    "iteration_times",
+    "profiler",
+)
 # optimum-habana's other keywords. Each names something that `optimize` settles, or that changes no answer.
 _SETTLED_KEYWORDS = (
     "lazy_mode", "hpu_graphs", "static_shapes", "bucket_internal", "reuse_cache", "reduce_recompile", "trim_logits",
@@ -69,7 +77,9 @@ def generate(model: Module, *args: Any, **kwargs: Any) -> Any:
         try:
             if engine.obstacle or model.training:
                 raise Uncovered(engine.obstacle or "the model is in training mode")
-            own = {name: value for name, value in kwargs.items() if name not in ("streamer", "synced_gpus", "tokenizer")}
+            own = {
+                name: value for name, value in kwargs.items() if name not in ("streamer", "synced_gpus", "tokenizer")
+            }
             call = request.read(model, engine.body, own, extras.get("ignore_eos", False))
         except Uncovered as reason:
             engine.note_slow_path(f"generate takes the stock loop, because {reason}")
@@ -84,6 +94,8 @@ def generate(model: Module, *args: Any, **kwargs: Any) -> Any:
 
 
 def _stock_loop(engine: Engine, kwargs: dict[str, Any], extras: dict[str, Any]) -> Any:
+    if engine.options.ranks > 1:
+        group.share_random_state()
     if extras.get("ignore_eos"):
         kwargs["eos_token_id"] = None
     result = record.stock(engine.model, "generate")(**trees.moved(kwargs, engine.device))

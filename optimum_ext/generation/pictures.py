@@ -140,6 +140,7 @@ def _layout(body: Module, size: list[int], rows: int, columns: int) -> tuple[Ten
     settings = {name: getattr(config, name) for name in names if accepts(body.pack_image_features, name)}
     newline = torch.tensor([NEWLINE, -1, -1], dtype=torch.float64)
     packed = body.pack_image_features([marks.view(-1, tokens, 3)], [size], image_newline=newline, **settings)[0][0]
+    packed = packed.reshape(-1, 3)  # transformers 4.55 flattens a lone OneVision tile
     index, places = packed[:, :1].long(), packed[:, 1:]
     if torch.equal(places, places.round()):
         on_grid = places[:, 0] >= 0

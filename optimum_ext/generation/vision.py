@@ -11,15 +11,10 @@ from ..backends.base import additive
 from ..compat import Module
 from ..graphs.buckets import power_of_two
 from ..graphs.cache import GraphCache, State
+from ..patches.llava import selected_depths
 from .pictures import Tile, tile_tokens
 
 _FEWEST_TILES, _MOST_KEPT_TILES = 16, 256
-
-
-def selected_depths(body: Module) -> list[int]:
-    """After how many vision layers LLaVA reads its features."""
-    chosen, depth = body.config.vision_feature_layer, body.config.vision_config.num_hidden_layers
-    return [range(depth + 1)[layer] for layer in ([chosen] if isinstance(chosen, int) else chosen)]
 
 
 class Vision:

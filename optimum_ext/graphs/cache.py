@@ -67,7 +67,9 @@ class Buffers:
 
 
 class CapturedGraph:
-    def __init__(self, cache: "GraphCache", function: Callable[..., Any], form: Form, states: tuple[State, ...]) -> None:
+    def __init__(
+        self, cache: "GraphCache", function: Callable[..., Any], form: Form, states: tuple[State, ...]
+    ) -> None:
         self.cache, self.function, self.form, self.states = cache, function, form, states
         self.buffers: Buffers | None = None
         self.captured: Any = None

@@ -86,9 +86,7 @@ def take(model: Module) -> Snapshot:
         settings.append((path, type(module).__name__))
         # A model's own attributes name its checkpoint. What it computes is in its layers, and in `architecture`.
         if not hasattr(type(module), "from_pretrained"):
-            settings.append(
-                tuple([_frozen(v) for k, v in attributes.items() if k[0] != "_" or k in _PRIVATE_SETTINGS])
-            )
+            settings.append(tuple([_frozen(v) for k, v in attributes.items() if k[0] != "_" or k in _PRIVATE_SETTINGS]))
         if patched := attributes.get(record.ATTRIBUTE):
             settings.append(patched.options)
     marks = [tuple(map(mark, group.values())) for group in (weights, adapters)]

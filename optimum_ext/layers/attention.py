@@ -81,7 +81,9 @@ def attend(
         training = module.training or q.requires_grad or k.requires_grad or v.requires_grad
         softmax_mode = "fast" if options.flash_attention_fast_softmax and not training else "None"
         recompute = options.flash_attention_recompute
-        output = module.fused_scaled_dot_product_attention(q, k, v, mask, dropout, causal, scale, softmax_mode, recompute)
+        output = module.fused_scaled_dot_product_attention(
+            q, k, v, mask, dropout, causal, scale, softmax_mode, recompute
+        )
         if keep is not None:
             output = output * keep
     return output.transpose(1, 2).flatten(2), probabilities if weights else None

@@ -10,11 +10,12 @@ from ..errors import OptimumExtError
 from ..layers.attention import kernels
 from ..options import PatchOptions
 from . import clip, decoder, record, unet
-from .rule import Rule
+from .rule import Rule, Shard
 
 FAMILIES = "CLIP, SigLIP, LLaVA, LLaVA-NeXT, LLaVA-OneVision, SmolVLM, Idefics3, Llama, Mistral, Qwen2 and the UNet"
 _RULES = {**clip.RULES, **decoder.RULES, **unet.RULES}
-_LIBRARIES = ("transformers.", "diffusers.")
+SHARDS: dict[str, tuple[Shard, ...]] = {**clip.SHARDS, **decoder.SHARDS, **unet.SHARDS}
+_LIBRARIES = ("transformers.", "diffusers.", "optimum.habana.")
 
 _hook: Any = None
 _built_since: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
@@ -42,6 +43,12 @@ def components(target: Any) -> dict[str, Module]:
     return {name: part for name, part in parts.items() if isinstance(part, nn.Module)}
 
 
+def main_model(target: Any) -> Module:
+    """A pipeline's denoiser, or the model itself."""
+    parts = components(target)
+    return parts.get("unet") or parts.get("transformer") or next(iter(parts.values()))
+
+
 def named_modules(target: Any) -> list[tuple[str, Module]]:
     return [pair for name, part in components(target).items() for pair in part.named_modules(prefix=name)]
 
@@ -61,12 +68,26 @@ def patch(target: Any, options: PatchOptions) -> None:
     layers = [(module, rule) for _, module in named_modules(target) if (rule := rule_for(module))]
     if not any(rule.attention for _, rule in layers):
         raise OptimumExtError(f"{type(target).__name__} has nothing to patch. Supported: {FAMILIES}.")
+    for _, module in named_modules(target):
+        state = record.find(module)
+        if state and state.quantization and options.use_flash_attention != options_of(module).use_flash_attention:
+            raise OptimumExtError("use_flash_attention cannot change once FP8 is set up. Pass it to optimize.")
     for module, rule in layers:
         patch_layer(module, rule, options)
         _built_since.discard(module)
 
 
+def check_not_final(target: Any, action: str) -> None:
+    """Sharding and quantizing replace layers for good."""
+    for _, module in named_modules(target):
+        state = record.find(module)
+        if state and (state.sharded or state.quantization):
+            kind = "sharded" if state.sharded else "set up for FP8"
+            raise OptimumExtError(f"Cannot {action} a model that is {kind}. Load it again instead.")
+
+
 def unpatch(target: Any) -> None:
+    check_not_final(target, "unpatch")
     for _, module in named_modules(target):
         record.undo(module)
 
@@ -98,6 +119,6 @@ def stop_patching() -> None:
     _built_since.clear()
 
 
-def options_of(model: Module) -> PatchOptions | None:
+def options_of(model: Module) -> PatchOptions:
     records = (record.find(module) for module in model.modules())
-    return next((state.options for state in records if state and state.options), None)
+    return next((state.options for state in records if state and state.options), PatchOptions())

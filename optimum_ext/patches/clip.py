@@ -8,7 +8,7 @@ from .. import compat
 from ..compat import Module
 from ..layers.attention import attend, split_heads
 from .record import stock
-from .rule import Rule, foreign_masks
+from .rule import Rule, Shard, foreign_masks
 
 
 def attention(
@@ -31,7 +31,18 @@ def attention(
     return self.out_proj(output), weights
 
 
-RULES = dict.fromkeys(
-    ["CLIPAttention", "SiglipAttention", "Idefics3VisionAttention", "SmolVLMVisionAttention"],
-    Rule(attention, obstacle=foreign_masks),
+_ATTENTION = Shard(
+    ("q_proj", "k_proj", "v_proj"),
+    "out_proj",
+    head_size=lambda attention: attention.head_dim,
+    counts=lambda heads, kv_heads, size: {"num_heads": heads},
 )
+_FAMILIES = ("CLIP", "Siglip", "Idefics3Vision", "SmolVLMVision")
+# GaudiCLIPAttention is optimum-habana's copy, which scrambles the heads and drops the softmax scale.
+_CLASSES = [*(f"{family}Attention" for family in _FAMILIES), "GaudiCLIPAttention"]
+
+RULES = dict.fromkeys(_CLASSES, Rule(attention, obstacle=foreign_masks))
+SHARDS = {
+    **dict.fromkeys(_CLASSES, (_ATTENTION,)),
+    **{f"{family}MLP": (Shard(("fc1",), "fc2"),) for family in _FAMILIES},
+}

@@ -8,7 +8,7 @@ from .. import backends, compat
 from ..compat import Module
 from ..layers.attention import attend, split_heads
 from .record import stock
-from .rule import Rule, foreign_masks
+from .rule import Rule, Shard, foreign_masks
 
 FAMILIES = ("Llama", "Mistral", "Qwen2")
 
@@ -53,4 +53,15 @@ def sliding_window(attention: Module) -> int | None:
 RULES = {
     **{f"{family}Attention": Rule(attention, obstacle=foreign_masks) for family in FAMILIES},
     **{f"{family}RMSNorm": Rule(norm, attention=False) for family in FAMILIES},
+}
+_ATTENTION = Shard(
+    ("q_proj",),
+    "o_proj",
+    keys=("k_proj", "v_proj"),
+    head_size=lambda attention: attention.head_dim,
+    counts=lambda heads, kv_heads, size: {"num_key_value_groups": heads // kv_heads},
+)
+SHARDS = {
+    **{f"{family}Attention": (_ATTENTION,) for family in FAMILIES},
+    **{f"{family}MLP": (Shard(("gate_proj", "up_proj"), "down_proj"),) for family in FAMILIES},
 }

@@ -18,6 +18,8 @@ class Record:
     run_options: RunOptions | None = None  # set on optimized models, like the rest
     runtime: Any = None
     sharded: bool = False
+    heads: range | None = None  # those that this rank holds
+    whole: str | None = None  # why sharding left it
     quantization: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -41,7 +43,9 @@ def override(owner: Any, name: str, function: Callable[..., Any]) -> None:
     """Have `owner.name(...)` call `function(owner, ...)`, under the stock method's signature."""
     method: Any = functools.partial(function, owner)
     method.__name__ = name
-    method.__signature__ = inspect.signature(getattr(type(owner), name).__get__(owner))
+    # The libraries read signatures to decide what to pass. Annotations are left out because some do not pickle.
+    parameters = list(inspect.signature(getattr(type(owner), name)).parameters.values())[1:]
+    method.__signature__ = inspect.Signature([one.replace(annotation=one.empty) for one in parameters])
     slot = _slot(owner, name)
     record_of(owner).replaced.setdefault(name, vars(owner).get(slot))
     vars(owner)[slot] = method
@@ -49,7 +53,7 @@ def override(owner: Any, name: str, function: Callable[..., Any]) -> None:
 
 def stock(owner: Any, name: str) -> Callable[..., Any]:
     """The method that `override` displaced."""
-    return owner._optimum_ext.replaced.get(name) or getattr(type(owner), name).__get__(owner)
+    return owner._optimum_ext.replaced.get(name) or functools.partial(getattr(type(owner), name), owner)
 
 
 def add_child(module: Any, name: str, child: Any) -> None:

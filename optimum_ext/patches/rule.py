@@ -20,3 +20,16 @@ def foreign_masks(attention: Module) -> str | None:
     """transformers builds each kernel its own kind of mask; `attend` reads those of sdpa and eager."""
     kernel = attention.config._attn_implementation
     return None if kernel in (None, "sdpa", "eager") else f"it uses {kernel}; load it with attn_implementation='sdpa'"
+
+
+@dataclass(frozen=True)
+class Shard:
+    """How to split the module at `at`: `columns` and `keys` by output, then `row` by input, with one all-reduce."""
+
+    columns: tuple[str, ...]
+    row: str
+    keys: tuple[str, ...] = ()  # projections that may have fewer heads than the queries
+    at: str = ""
+    head_size: Callable[[Module], int] = lambda module: 1
+    counts: Callable[[int, int, int], dict[str, int]] = lambda heads, kv_heads, size: {}  # attributes to update
+    obstacle: Callable[[Module], str | None] = lambda module: None

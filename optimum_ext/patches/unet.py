@@ -11,7 +11,7 @@ from torch import Tensor
 from ..compat import Module
 from ..layers.attention import attend, split_heads
 from .record import stock
-from .rule import Rule
+from .rule import Rule, Shard
 
 _SOFTMAX = ("AttnProcessor", "AttnProcessor2_0")
 
@@ -56,4 +56,22 @@ def attention(
     return output if self.rescale_output_factor == 1 else output / self.rescale_output_factor
 
 
+def _attention_plan(at: str) -> Shard:
+    return Shard(
+        ("to_q", "to_k", "to_v"),
+        "to_out.0",
+        at=at,
+        head_size=lambda attention: attention.inner_dim // attention.heads,
+        counts=lambda heads, _, size: {"heads": heads, "sliceable_head_dim": heads, "inner_dim": heads * size},
+        obstacle=obstacle,
+    )
+
+
 RULES = {"Attention": Rule(attention, obstacle=obstacle)}
+SHARDS = {
+    "BasicTransformerBlock": (
+        _attention_plan("attn1"),
+        _attention_plan("attn2"),
+        Shard(("net.0.proj",), "net.2", at="ff"),
+    )
+}

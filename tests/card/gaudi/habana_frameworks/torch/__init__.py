@@ -3,6 +3,7 @@ import torch
 
 from . import core, hpu, utils
 from .distributed import hccl
+from .hpex import fp8
 
 simcard.install("hpu", hpu)
 hccl.register()
@@ -15,4 +16,4 @@ def _compile(graph, example_inputs, **options):
 
 
 torch._dynamo.register_backend(_compile, name="hpu_backend")
-__all__ = ["core", "hpu", "utils"]
+__all__ = ["core", "fp8", "hpu", "utils"]

@@ -3,6 +3,10 @@
 import simcard
 import torch
 
+from .fp8 import fp8_fused_sdpa
+
+__all__ = ["FusedSDPA", "RotaryPosEmbeddingHelperV2", "fp8_fused_sdpa"]
+
 
 def _on_card(*tensors):
     assert all(tensor.device.type == "hpu" for tensor in tensors if tensor is not None), "a tensor is not on the card"

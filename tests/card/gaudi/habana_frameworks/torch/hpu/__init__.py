@@ -2,6 +2,8 @@
 
 import contextlib
 
+import torch
+
 from ..utils.internal import is_lazy
 from . import graphs
 
@@ -10,6 +12,10 @@ if is_lazy():
 
 
 class Stream:
+    pass
+
+
+class Event:
     pass
 
 
@@ -24,3 +30,12 @@ def stream(chosen):
 
 def get_device_name(device=None):
     return "GAUDI2"
+
+
+def memory_stats(device=None):
+    return {"InUse": torch.hpu.memory_allocated(), "MaxInUse": torch.hpu.max_memory_allocated(), "Limit": 96 << 30}
+
+
+@contextlib.contextmanager
+def sdp_kernel(enable_recompute=True):
+    yield

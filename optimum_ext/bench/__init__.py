@@ -1,0 +1,1 @@
+"""Timing this package beside stock, in one run."""

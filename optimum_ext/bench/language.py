@@ -1,0 +1,86 @@
+"""The vision-language workloads."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+
+from .. import api, images, loading
+from ..compat import Module
+from ..graphs.trees import moved
+from ..prompting import Prompter
+from .harness import Sample, Setup, Workload
+
+MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+NEW_TOKENS = 64
+
+
+class Stamps(list[float]):
+    """A streamer that notes when the prompt and each token arrive."""
+
+    def put(self, tokens: Any) -> None:
+        self.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def _prompter(setup: Setup, **options: Any) -> Prompter:
+    name = setup.model or MODEL
+    processor, config = (
+        loading.pretrained(kind, name) for kind in (transformers.AutoProcessor, transformers.AutoConfig)
+    )
+    return Prompter(processor, config, options)
+
+
+def _load(setup: Setup, side: str, **changes: Any) -> Module:
+    options = {**setup.options, "prefix_cache": False, **changes}
+    model = loading.pretrained(transformers.AutoModelForImageTextToText, setup.model or MODEL, options["dtype"])
+    return api.optimize(model, **options) if side == "ours" else model.to(setup.device)
+
+
+def timed_answer(setup: Setup, model: Module, side: str, inputs: dict[str, Any], tokens: int = NEW_TOKENS) -> Sample:
+    options: dict[str, Any] = {"max_new_tokens": tokens, "min_new_tokens": tokens, "do_sample": False}
+    steps: list[float] = []
+    stamps = Stamps()
+    if side == "compiled":
+        options["cache_implementation"] = "static"  # which makes stock compile its decode step
+    started = setup.clock()
+    if side == "ours":
+        sequences = model.generate(**inputs, **options, iteration_times=steps)
+    else:
+        sequences = model.generate(**moved(inputs, setup.device), **options, streamer=stamps)
+    ended = setup.clock()
+    decoding = sum(steps[1:]) if side == "ours" else stamps[-1] - stamps[1]
+    seconds = {"first token": ended - started - decoding, "decode, a token": decoding / max(tokens - 1, 1)}
+    read = [*model.get_decoder().layers.parameters(), model.lm_head.weight]
+    return Sample(sequences[:, -tokens:], seconds, {"decode, a token": sum(weight.nbytes for weight in read)})
+
+
+def answer(setup: Setup) -> Workload:
+    """One question about the photograph, with the processor's default tiling."""
+    inputs = _prompter(setup).encode([None], [[images.load(images.SAMPLE)]], NEW_TOKENS)
+
+    def build(side: str) -> Callable[[], Sample]:
+        model = _load(setup, side)
+        return lambda: timed_answer(setup, model, side, inputs)
+
+    return Workload(build, {"first token": 1.0, "decode, a token": 1.3}, {"first token": 1}, compilable=True)
+
+
+def answer_bf16(setup: Setup) -> Workload:
+    """The same question with weights held in bf16, against our own fp32."""
+    inputs = _prompter(setup).encode([None], [[images.load(images.SAMPLE)]], NEW_TOKENS)
+
+    def build(side: str) -> Callable[[], Sample]:
+        model = _load(setup, "ours", dtype=torch.bfloat16 if side == "ours" else torch.float32)
+
+        def run() -> Sample:
+            sample = timed_answer(setup, model, "ours", inputs)
+            return Sample(sample.result[:, :1], sample.seconds, sample.streamed)  # later tokens follow the rounding
+
+        return run
+
+    return Workload(build, {"first token": 0.8, "decode, a token": 0.8}, baseline="our fp32")

@@ -1,0 +1,47 @@
+"""Time this package beside stock on the device at hand. Results are checked for equality first."""
+
+import importlib
+import importlib.metadata
+from argparse import ArgumentParser, Namespace
+
+from .. import files
+from ..errors import OptimumExtError
+from . import flags
+
+FORMAT_VERSION = 1
+WORKLOADS = {  # name: the module of `bench` that holds it
+    "answer": "language",
+    "answer-bf16": "language",
+}
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(WORKLOADS)} (default: all)")
+    add("--model_name_or_path", help="your own model, for the workloads named")
+    add("--repeats", type=flags.positive, default=3, help="timed runs of each side")
+    add("--compiled_stock", action="store_true", help="also time stock under torch.compile")
+    add("--json", metavar="FILE", help="also write the figures here")
+    flags.add_device_flags(parser)
+
+
+def run(args: Namespace) -> None:
+    if unknown := set(args.workloads) - WORKLOADS.keys():
+        raise OptimumExtError(f"Unknown workload {', '.join(sorted(unknown))}. Choose from {', '.join(WORKLOADS)}.")
+    if args.model_name_or_path and not args.workloads:
+        raise OptimumExtError("Name the workloads that suit your model, as in: bench answer --model_name_or_path NAME.")
+    flags.settle_mode(args)
+    from .. import backends
+    from ..bench import harness
+
+    setup = harness.Setup(flags.optimize_options(args), args.model_name_or_path, args.repeats, args.compiled_stock)
+    versions = {name: importlib.metadata.version(name) for name in ("torch", "transformers", "diffusers")}
+    device = f"{setup.device} ({backends.of(setup.device).card()}), {str(setup.dtype).removeprefix('torch.')}"
+    print(f"{device}; {', '.join(f'{name} {version}' for name, version in versions.items())}\n", flush=True)
+    rows = []
+    for name in args.workloads or WORKLOADS:
+        home = importlib.import_module(f"..bench.{WORKLOADS[name]}", __package__)
+        rows += harness.measure(name, getattr(home, name.replace("-", "_"))(setup), setup)
+        if args.json:
+            files.write_json(args.json, {"format_version": FORMAT_VERSION, "device": device, **versions, "rows": rows})
+    print(harness.table(rows))

@@ -1,0 +1,45 @@
+"""Run a script on several cards or nodes, through DeepSpeed's launcher, torch.distributed.run or mpirun."""
+
+import argparse
+import os
+
+from ..errors import OptimumExtError, warn
+from ..parallel import hostfile, launch
+from .flags import natural, positive
+
+
+class _Command(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, args: argparse.Namespace, words: object, *_: object) -> None:
+        if not words:
+            parser.error("name the script to run")
+        args.command = words
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--world_size", type=positive, default=1, help="ranks on this machine; a hostfile's slots replace it")
+    add("--hostfile", help="one 'HOST slots=N' a line, the master first; needs --use_deepspeed")
+    add("--node_rank", type=natural, help="this machine's place in the hostfile, to start each node without ssh")
+    add("--master_port", type=positive, default=29500, help="the port on which ranks meet")
+    launcher = parser.add_mutually_exclusive_group()
+    launcher.add_argument("--use_mpi", action="store_true", help="start ranks with mpirun")
+    launcher.add_argument("--use_deepspeed", action="store_true", help="start ranks with DeepSpeed's launcher")
+    add("command", nargs=argparse.REMAINDER, action=_Command, help="the script and its arguments")
+
+
+def run(args: argparse.Namespace) -> int:
+    if not os.path.exists(args.command[0]):
+        raise OptimumExtError(f"There is no script {args.command[0]}.")
+    if args.master_port > 65535:
+        raise OptimumExtError(f"--master_port must be at most 65535, not {args.master_port}.")
+    if args.hostfile is not None and not args.use_deepspeed:
+        raise OptimumExtError("--hostfile needs --use_deepspeed.")
+    hosts = {"127.0.0.1": args.world_size} if args.hostfile is None else hostfile.read(args.hostfile)
+    if args.node_rank is not None and (args.hostfile is None or args.node_rank >= len(hosts)):
+        raise OptimumExtError(f"--node_rank {args.node_rank} needs a --hostfile with more hosts than that.")
+    launcher = "deepspeed" if args.use_deepspeed else "mpi" if args.use_mpi else "torch"
+    if args.world_size == 1 and not args.use_deepspeed:
+        warn("--world_size is 1, so the script runs alone, without a launcher.")
+        launcher = "none"
+    node = args.node_rank if len(hosts) > 1 else 0
+    return launch.run(launch.Job(args.command, launcher, hosts, args.master_port, node))

@@ -1,0 +1,66 @@
+"""The launcher's ranks."""
+
+import atexit
+import datetime
+import functools
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .. import backends
+from ..errors import require
+
+_TIMEOUT = datetime.timedelta(minutes=30)  # a rank that died must not leave the others waiting for ever
+
+
+def size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
+
+
+def under_deepspeed() -> bool:
+    return "CROSS_RANK" in os.environ  # only its launcher sets this
+
+
+def join(device: torch.device) -> None:
+    if size() > 1 and not dist.is_initialized():
+        dist.init_process_group(backends.of(device).collectives, timeout=_TIMEOUT, rank=rank(), world_size=size())
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+
+
+def join_deepspeed(device: torch.device) -> Any:
+    """Join the ranks, set DeepSpeed up on them, and return it."""
+    backend = backends.of(device)
+    os.environ.setdefault("DS_ACCELERATOR", backend.name)
+    deepspeed = require("deepspeed", "deepspeed")
+    join(device)
+    # Its shared-memory all-reduce for CPUs takes minutes to build, and leaves its buffers behind.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed(dist_backend=backend.collectives, verbose=False)
+    return deepspeed
+
+
+@functools.cache
+def _on_host() -> Any:
+    return dist.new_group(backend="gloo", timeout=_TIMEOUT)
+
+
+def gather(value: Any) -> list[Any]:
+    """Every rank's value, on every rank, without touching the device. It is also a barrier."""
+    if size() == 1:
+        return [value]
+    values: list[Any] = [None] * size()
+    dist.all_gather_object(values, value, group=_on_host())
+    return values
+
+
+def share_random_state() -> None:
+    """Ranks that hold one model between them must draw the same noise."""
+    seed, state = gather((torch.initial_seed(), torch.get_rng_state()))[0]
+    torch.manual_seed(seed)
+    torch.set_rng_state(state)

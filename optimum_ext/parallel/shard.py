@@ -1,0 +1,93 @@
+"""Tensor parallelism: each rank keeps whole heads and a share of each MLP, in DeepSpeed's layers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import patches
+from ..compat import Module, accepts
+from ..errors import OptimumExtError
+from ..patches import record
+from ..patches.rule import Shard
+from . import group
+
+
+def _part(count: int, index: int, parts: int) -> range:
+    return range(-(-count * index // parts), -(-count * (index + 1) // parts))
+
+
+def share(heads: int, kv_heads: int, rank: int, ranks: int) -> tuple[range, range]:
+    """A rank's query heads and key heads. With fewer key heads than ranks, several ranks hold a copy of each."""
+    each = heads // kv_heads
+    if kv_heads >= ranks:
+        keys = _part(kv_heads, rank, ranks)
+        return range(keys.start * each, keys.stop * each), keys
+    key = next(key for key in range(kv_heads) if rank in _part(ranks, key, kv_heads))
+    holders = _part(ranks, key, kv_heads)
+    own = _part(each, rank - holders.start, len(holders))
+    return range(key * each + own.start, key * each + own.stop), range(key, key + 1)
+
+
+def apply(target: Any, device: torch.device, dtype: torch.dtype) -> None:
+    work = [
+        (f"{name}.{plan.at}".strip("."), module.get_submodule(plan.at), plan)
+        for name, module in patches.named_modules(target)
+        for plan in patches.SHARDS.get(patches.origin(module) or "", ())
+        if not plan.at or getattr(module, plan.at) is not None
+    ]
+    for name, module, plan in work:
+        if not plan.obstacle(module):
+            for path in (*plan.columns, *plan.keys, plan.row):
+                if type(layer := module.get_submodule(path)) is not nn.Linear:
+                    raise OptimumExtError(f"Cannot shard {name}.{path}, a {type(layer)}. Merge adapters first.")
+    layers = group.join_deepspeed(device).module_inject.layers
+    group.share_random_state()
+    for _, module, plan in work:
+        state = record.record_of(module)
+        state.whole = plan.obstacle(module) or _shard(module, plan, layers, dtype)
+        state.sharded = state.whole is None
+
+
+def _shard(module: Module, plan: Shard, layers: Any, dtype: torch.dtype) -> str | None:
+    """Shard one module, or say why it stays whole."""
+    unit = plan.head_size(module)
+    row = module.get_submodule(plan.row)
+    heads = row.in_features // unit
+    kv_heads = module.get_submodule(plan.keys[0]).out_features // unit if plan.keys else heads
+    if heads < group.size():
+        return f"it has {heads} heads for {group.size()} ranks, so each rank keeps it whole"
+    queries, keys = share(heads, kv_heads, group.rank(), group.size())
+
+    def cut(weight: Tensor, dim: int, own: range, total: int) -> Tensor:
+        # A gated projection is two halves side by side, and each is cut alike.
+        blocks = weight.detach().unflatten(dim, (-1, total * unit))
+        return blocks.narrow(dim + 1, own.start * unit, len(own) * unit).flatten(dim, dim + 1)
+
+    for paths, own, total in ((plan.columns, queries, heads), (plan.keys, keys, kv_heads)):
+        for path in paths:
+            whole = module.get_submodule(path)
+            bias = None if whole.bias is None else cut(whole.bias, 0, own, total)
+            module.set_submodule(path, _layer(layers.LinearLayer, cut(whole.weight, 0, own, total), bias, dtype))
+    reducing = _layer(layers.LinearAllreduce, cut(row.weight, 1, queries, heads), row.bias, dtype)
+    reducing.mp_group = torch.distributed.group.WORLD  # it adds the whole bias once, after the all-reduce
+    module.set_submodule(plan.row, reducing)
+    record.record_of(module).heads = queries
+    for attribute, value in plan.counts(len(queries), len(keys), unit).items():
+        setattr(module, attribute, value)
+    return None
+
+
+def _layer(kind: Any, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Module:
+    """One of DeepSpeed's layers, around a copy of a slice. Given no group, it cuts nothing itself."""
+
+    def own(tensor: Tensor) -> nn.Parameter:
+        return nn.Parameter(tensor.detach().to(dtype, copy=True, memory_format=torch.contiguous_format), False)
+
+    linear = nn.Linear(weight.shape[1], weight.shape[0], bias is not None, device="meta")
+    linear.weight = own(weight)
+    if bias is not None:
+        linear.bias = own(bias)
+    if accepts(kind.__init__, "weight"):  # DeepSpeed 0.16.1, and Intel's fork of it
+        return kind(weight=linear.weight, bias=linear.bias).eval()
+    return kind(linear, None).eval()

@@ -1,0 +1,118 @@
+"""FP8 through Intel Neural Compressor: which layers, from which measurements."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import backends, patches
+from ..compat import Module
+from ..errors import OptimumExtError, warn
+from ..layers.attention import kernels
+from ..parallel import group
+from ..patches import llava, record
+from . import identity, measurements
+from .config import Config
+from .quantizer import Quantizer
+
+_WEIGHTED = ("Linear", "Conv2d", "LinearLayer", "LinearAllreduce")
+_KERNELS = ("ModuleFusedSDPA", "Matmul", "Softmax")
+
+
+class Quantization:
+    """Made before the model is sharded, applied after it has moved, and then kept on it."""
+
+    def __init__(self, target: Any, config: Config, device: torch.device, dtype: torch.dtype, ranks: int) -> None:
+        self.model, self.config, self.ranks = patches.main_model(target), config, ranks
+        self.prefix = config.prefix  # the working folder may change before measuring ends
+        self.backend = backends.of(device)
+        self.quantizer = Quantizer(config, self.backend, dtype)
+        self.described = identity.describe(self.model)
+        self.layers: list[str] = []
+        self.left: dict[str, str] = {}  # layer: why it stays in high precision
+        self.nodes: measurements.Nodes = {}
+        self.vouched = True
+        if config.needs_measurements:
+            rank = group.rank() if ranks > 1 else 0
+            self.nodes, self.vouched = identity.load(self.model, self.described, config, rank, ranks)
+        self.backend.before_fp8()
+
+    def apply(self) -> None:
+        self._choose_layers()
+        if not self.layers:
+            reasons = "; ".join(f"{count} because {why}" for why, count in Counter(self.left.values()).items())
+            raise OptimumExtError(f"{self.config.path} quantizes nothing. Layers left: {reasons}.")
+        if self.config.measuring:
+            self.quantizer.observe(self.model, self.layers)
+        else:
+            measured = {name: self.nodes[identity.canonical(name)] for name in self.layers} if self.nodes else {}
+            self.quantizer.convert(self.model, self.layers, measured)
+            self.backend.after_fp8(self.model)
+        self.model.eval()
+        record.record_of(self.model).quantization = self
+
+    def _choose_layers(self) -> None:
+        model, unmeasured = self.model, []
+        uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+        idle, first = llava.unread_modules(model), next(model.parameters())
+        for name, module in model.named_modules():
+            kind, weight = type(module).__name__, getattr(module, "weight", None)
+            if kind not in (*_WEIGHTED, *_KERNELS, "KVCache"):
+                continue
+            parent, _, child = name.rpartition(".")
+            state = record.find(model.get_submodule(parent))
+            if kind in _KERNELS and not (state and state.options and child in kernels(state.options)):
+                continue
+            reason = self.config.excludes(name, kind) or self.backend.fp8_obstacle(kind, self.config.method)
+            if not self.quantizer.handles(kind):
+                reason = f"the quantizer has no {kind} for {self.backend.name} and this config"
+            elif module in idle:
+                reason = "no output needs it"
+            elif weight is first or child == "patch_embedding":
+                reason = "the library casts inputs to its dtype"
+            elif weight is not None and uses[id(weight)] > 1:
+                reason = "its weight is tied to another layer's"
+            elif "lora_" in name or child == "base_layer":
+                reason = "it belongs to an adapter that is not merged"
+            elif weight is not None and not reason and not weight.any():
+                reason = "its weights are all zero"
+            if not reason and self.config.needs_measurements and identity.canonical(name) not in self.nodes:
+                reason = "it was not measured"
+                # optimum-habana does not always run its attention and cache modules.
+                unmeasured += [name] if self.vouched or kind in _WEIGHTED else []
+            if reason:
+                self.left[name] = reason
+            else:
+                self.layers.append(name)
+        if unmeasured and not self.config.settings.get("ignore_modules_wo_measures"):
+            raise OptimumExtError(
+                f"{len(unmeasured)} layers were not measured: {', '.join(unmeasured[:4])}"
+                f"{', ...' * (len(unmeasured) > 4)}. To mend that, {identity.measure_command(self.config, self.ranks)}; "
+                'or set "ignore_modules_wo_measures": true to keep them in high precision.'
+            )
+
+    def finish(self) -> list[Path]:
+        """Write what every rank has measured so far. All ranks must call this."""
+        parts = group.gather(self.quantizer.observed(self.model))
+        if not any(parts):
+            raise OptimumExtError("Nothing was measured. Run the model before finish_measurement.")
+        if self.ranks == 1 or not self.config.settings.get("seperate_measure_files", True):
+            parts = [measurements.largest(parts)]
+        written: Any = None
+        if group.rank() == 0:
+            if unreached := [name for name in self.layers if name not in parts[0]]:
+                warn(f"The inputs never reached {len(unreached)} layers, such as {unreached[0]}: they are unmeasured.")
+            try:
+                written = measurements.save(self.prefix, parts, {**self.described, "card": self.backend.card()})
+            except OSError as error:
+                written = OptimumExtError(f"Cannot write the FP8 measurements under {self.prefix}: {error}.")
+        written = group.gather(written)[0]
+        if isinstance(written, Exception):
+            raise written
+        return written
+
+
+def of(model: Module) -> Quantization | None:
+    state = record.find(model)
+    return state.quantization if state else None

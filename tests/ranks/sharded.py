@@ -1,0 +1,112 @@
+"""Every rank checks its sharded models against stock. The device is the first argument."""
+
+import copy
+import sys
+
+import pytest
+import torch
+from helpers import assert_generates_as_stock, optimized
+
+import optimum_ext
+from optimum_ext import samples
+from optimum_ext.graphs.trees import moved
+from optimum_ext.parallel import group
+from optimum_ext.samples import error
+
+DEVICE, RANKS = sys.argv[1], group.size()
+torch.set_grad_enabled(False)
+
+
+def sharded(model):
+    return optimized(model, DEVICE, tensor_parallel=True)
+
+
+def language_models():
+    tied = {"tie_word_embeddings": True}
+    models = [
+        samples.vlm("llava_next", tied, **tied),  # 4 vision heads; 8 query and 2 key heads
+        samples.vlm("idefics3", {"num_attention_heads": 9, "num_key_value_heads": 3}, {"num_attention_heads": 2}),
+        samples.vlm("llava_onevision", {"num_key_value_heads": 8}),
+    ]
+    for stock in models:
+        for name, weight in stock.named_parameters():
+            if name.endswith("proj.bias"):
+                weight.fill_(1.0)
+        inputs, fast = samples.vlm_inputs(stock, [(5, [(17, 45)]), (9, [(33, 32)])]), sharded(stock)
+        real = inputs["attention_mask"].bool()
+        assert error(fast(**moved(inputs, DEVICE)).logits.cpu()[real], stock(**inputs).logits[real]) < 1e-5
+        assert_generates_as_stock(fast, stock, inputs, max_new_tokens=6)
+        assert (fast.lm_head.weight is fast.get_input_embeddings().weight) == (
+            stock.lm_head.weight is stock.get_input_embeddings().weight
+        )
+    torch.manual_seed(group.rank())
+    answers = group.gather(fast.generate(**inputs, do_sample=True, max_new_tokens=6).tolist())
+    assert answers == [answers[0]] * RANKS
+    with pytest.raises(optimum_ext.OptimumExtError, match="sharded"):
+        optimum_ext.unpatch(fast)
+
+
+def shares_and_all_reduces():
+    stock = samples.decoder("qwen2", num_attention_heads=24, num_key_value_heads=24, intermediate_size=96)
+    fast = sharded(stock)
+    held, whole = (
+        sum(w.untyped_storage().nbytes() for n, w in model.named_parameters() if n.endswith("proj.weight"))
+        for model in (fast, stock)
+    )
+    assert held * RANKS == whole
+    assert len(fast._optimum_ext.runtime.decoder.allocate(1, 10)["keys"][0]) == 10 * 24 // RANKS
+    calls, real = [], torch.distributed.all_reduce
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.distributed, "all_reduce", lambda *a, **k: calls.append(1) or real(*a, **k))
+        fast(torch.arange(5)[None].to(DEVICE))
+    assert len(calls) == 2 * 2
+
+
+def encoders():
+    stock = samples.clip()  # 3 text heads and 4 vision heads; MLP widths 70 and 37
+    inputs = {"input_ids": torch.arange(3, 21).view(2, 9), "pixel_values": torch.linspace(-1, 1, 1536).view(2, 3, 16, 16)}
+    fast = sharded(stock)
+    assert error(fast(**inputs).logits_per_image, stock(**inputs).logits_per_image) < 1e-5
+    assert ("text_model.encoder.layers.0.self_attn" in optimum_ext.report(fast).left) == (RANKS > 3)
+    if RANKS == 3:
+        assert group.gather(fast.vision_model.encoder.layers[0].self_attn.num_heads) == [2, 1, 1]
+
+
+def unet():
+    stock = samples.unet()
+    torch.manual_seed(0)
+    inputs = (torch.randn(2, 4, 8, 8), torch.tensor(5), torch.randn(2, 5, 48))
+    fast = sharded(stock)
+    assert error(fast(*moved(inputs, DEVICE)).sample, stock(*inputs).sample) < 1e-5
+    assert len(optimum_ext.report(fast).sharded) == (12 if RANKS <= 5 else 4)
+
+
+def deepspeeds_own_sharding():
+    import deepspeed
+    import transformers
+
+    stock = samples.vlm("llava_next")
+    inputs = samples.vlm_inputs(stock, [(5, [(17, 45)]), (5, [(45, 17)])])
+    expected = stock(**inputs).logits
+
+    def through_deepspeed(model):
+        return deepspeed.init_inference(model, dtype=torch.float32, tensor_parallel={"tp_size": RANKS}).module(**inputs)
+
+    for fused in (True, False):
+        optimum_ext.patch(use_flash_attention=fused)
+        assert error(through_deepspeed(samples.vlm("llava_next")).logits, expected) < 1e-5
+        optimum_ext.unpatch()
+    if transformers.__version__.startswith("4.55"):
+        with pytest.raises(RuntimeError, match="is invalid for input of size"):
+            through_deepspeed(copy.deepcopy(stock))
+
+
+for check in (language_models, shares_and_all_reduces, encoders, unet):
+    check()
+if RANKS == 2 and DEVICE == "cpu":
+    deepspeeds_own_sharding()
+if DEVICE == "hpu":
+    import simcard
+
+    assert simcard.kernels["replay"] and simcard.kernels["allreduce_"] and torch.distributed.get_backend() == "hccl"
+print(f"rank {group.rank()} passed")
