@@ -36,7 +36,7 @@ def python(*arguments, target="cpu", cwd=ROOT, check=True, timeout=900, **extra)
     done = subprocess.run(
         command, env=environment(target, **extra), cwd=cwd, capture_output=True, text=True, timeout=timeout
     )
-    assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+    assert not check or done.returncode == 0, done.stdout[-500:] + done.stderr[-3000:]
     return done
 
 

@@ -40,6 +40,8 @@ def run(args: Namespace, config: Config) -> None:
         inputs = prompter.encode([args.prompt], [[images.load(source)]], args.max_new_tokens)
         sequence = reference.generate(**inputs, max_new_tokens=args.max_new_tokens, do_sample=False)
         count = sequence.shape[1] - inputs["input_ids"].shape[1]
+        answer = sequence[:, -count:]  # an image token in it would be taken for a picture's place
+        answer[answer == reference.config.image_token_id] = prompter.tokenizer.pad_token_id
         inputs |= {"input_ids": sequence[:, :-1], "attention_mask": torch.ones_like(sequence[:, :-1])}
         hooks = [reference.get_submodule(n).register_forward_hook(functools.partial(compare, n)) for n in layers]
         with torch.no_grad():

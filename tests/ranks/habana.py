@@ -27,6 +27,9 @@ sys.modules["torchvision"] = mock.MagicMock(__spec__=mock.MagicMock())  # it doe
 from optimum.habana.transformers.modeling_utils import adapt_transformers_to_gaudi  # noqa: E402
 
 adapt_transformers_to_gaudi()
+# Building the references above made transformers remember the stock classes under these names.
+for family, name in (("clip", "CLIPVisionModel"), ("llama", "LlamaModel")):
+    delattr(getattr(transformers.models, family), name)
 
 
 def rebuilt(kind, model):

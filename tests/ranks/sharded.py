@@ -25,7 +25,7 @@ def language_models():
     tied = {"tie_word_embeddings": True}
     models = [
         samples.vlm("llava_next", tied, **tied),  # 4 vision heads; 8 query and 2 key heads
-        samples.vlm("idefics3", {"num_attention_heads": 9, "num_key_value_heads": 3}, {"num_attention_heads": 2}),
+        samples.vlm("idefics3", {"hidden_size": 54, "num_attention_heads": 9, "num_key_value_heads": 3}, {"num_attention_heads": 2}),
         samples.vlm("llava_onevision", {"num_key_value_heads": 8}),
     ]
     for stock in models:

@@ -179,6 +179,16 @@ void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   at::native::cpu_fallback(op, stack);
 }
 
+// The card has this kernel for FP8 and the CPU has not, so FP8 is copied as bytes.
+at::Tensor& index_copy(at::Tensor& self, int64_t dim, const at::Tensor& index, const at::Tensor& source) {
+  TORCH_CHECK(!self.is_cpu() && !index.is_cpu() && !source.is_cpu(), "Expected all tensors to be on the same device");
+  TORCH_CHECK(self.dtype() == source.dtype(), "index_copy_ needs one dtype");
+  trace("index_copy_", {self, index, source});
+  auto dtype = self.element_size() == 1 ? at::kByte : self.scalar_type();
+  on_host(self).view(dtype).index_copy_(dim, on_host(index), on_host(source).view(dtype));
+  return self;
+}
+
 std::vector<int64_t> take_launched() {
   std::lock_guard<std::mutex> hold(trace_lock);
   return std::exchange(launched, {});
@@ -192,6 +202,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("empty_strided", empty_strided);
   m.impl("_copy_from", copy_from);
   m.impl("_copy_from_and_resize", copy_from_and_resize);
+  m.impl("index_copy_", index_copy);
   m.impl("resize_", resize);
   m.impl("as_strided", at::native::as_strided_tensorimpl);
   m.impl("view", at::native::view);

@@ -7,6 +7,7 @@ from .hpex import fp8
 
 simcard.install("hpu", hpu)
 hccl.register()
+core.hpu = hpu
 
 
 def _compile(graph, example_inputs, **options):

@@ -1,6 +1,7 @@
 """HCCL, carried by gloo on the host."""
 
 import os
+import warnings
 
 import simcard
 import torch
@@ -34,5 +35,7 @@ def register():
         return dist.ProcessGroupGloo(store, rank, size, timeout)
 
     dist.Backend.register_backend("hccl", create, devices=["cpu", "hpu"])
-    for name in ("allreduce_", "broadcast_"):
-        _library.impl(name, _through_the_host(name), "PrivateUse1", allow_override=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about replacing torch's kernels, which is the point
+        for name in ("allreduce_", "broadcast_"):
+            _library.impl(name, _through_the_host(name), "PrivateUse1", allow_override=True)

@@ -44,8 +44,8 @@ _SCHEMAS = {
 }
 for _schema, _kernel in _SCHEMAS.items():
     for _overload, _scale in (("", "Tensor?"), (".scalar", "float")):
-        _name = _library.define(_schema.format(_overload, s=_scale))
-        _library.impl(_name, _kernel, "CompositeImplicitAutograd")
+        _library.define(_schema.format(_overload, s=_scale))
+        _library.impl(_schema.partition("{")[0] + _overload, _kernel, "CompositeImplicitAutograd")
 
 
 def fp8_fused_sdpa(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, softmax_mode="None",

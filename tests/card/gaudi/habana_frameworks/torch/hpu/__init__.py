@@ -39,3 +39,7 @@ def memory_stats(device=None):
 @contextlib.contextmanager
 def sdp_kernel(enable_recompute=True):
     yield
+
+
+def setDeterministic(enabled):
+    pass

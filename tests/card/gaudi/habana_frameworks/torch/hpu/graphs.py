@@ -14,6 +14,12 @@ def _tensors(tree):
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
+def _is_view(tensor):
+    """An autograd function that returns its input gives a mere alias, which does not count."""
+    base = tensor._base
+    return base is not None and (base.shape, base.stride()) != (tensor.shape, tensor.stride())
+
+
 class _Recorder(TorchDispatchMode):
     def __init__(self, steps):
         super().__init__()
@@ -21,7 +27,7 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if op._schema.is_mutable and isinstance(args[0], torch.Tensor) and args[0]._is_view():
+        if op._schema.is_mutable and isinstance(args[0], torch.Tensor) and _is_view(args[0]):
             raise RuntimeError(f"{op} updates a view in place, which an HPU graph does not support")
         before = torch.ops.simcard.counters()[:2]
         result = op(*args, **kwargs)

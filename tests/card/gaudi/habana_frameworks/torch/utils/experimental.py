@@ -9,3 +9,7 @@ def _get_device_type():
 
 def _set_scale_attributes(is_hardware_aligned, scale_hash):
     pass
+
+
+def _set_is_dynamic_quantization(dynamic):
+    pass
