@@ -4,9 +4,9 @@ OLD := .venv-oldest/bin
 PYTEST := -m pytest -q -n 2 $(ARGS)
 SETUP := pyproject.toml scripts/make_venv.py $(wildcard constraints/*)
 OLDEST_TESTS := tests/test_parity.py tests/test_patching.py tests/test_generation.py tests/test_graphs.py \
-	tests/test_encoding.py tests/test_tensor_parallel.py tests/test_optimum_habana.py
+	tests/test_encoding.py tests/test_diffusion.py tests/test_tensor_parallel.py tests/test_optimum_habana.py
 
-.PHONY: demo test test-oldest test-all lint
+.PHONY: demo test test-cuda test-oldest test-all lint
 
 demo: .venv/installed
 	$(NEW)/python examples/image-to-text/run_pipeline.py --model_name_or_path HuggingFaceTB/SmolVLM-256M-Instruct \
@@ -16,6 +16,10 @@ test: .venv/installed-test
 	$(NEW)/python $(PYTEST) --target cpu
 	$(NEW)/python $(PYTEST) --target gaudi-lazy
 	$(NEW)/python $(PYTEST) --target gaudi-eager
+	$(NEW)/python $(PYTEST) --target ascend
+
+test-cuda:
+	$(PYTHON) -m pytest -q --target cuda $(ARGS)
 
 test-oldest: .venv-oldest/installed
 	$(OLD)/python $(PYTEST) --target cpu $(OLDEST_TESTS)

@@ -6,10 +6,19 @@ from typing import TYPE_CHECKING, Any
 from .errors import OptimumExtError
 
 if TYPE_CHECKING:
-    from .api import finish_measurement, optimize, patch, report, unpatch
+    from .api import finish_measurement, load_graphs, optimize, patch, report, save_graphs, unpatch
 
 __version__ = "0.1.0"
-__all__ = ["OptimumExtError", "finish_measurement", "optimize", "patch", "report", "unpatch"]
+__all__ = [
+    "OptimumExtError",
+    "finish_measurement",
+    "load_graphs",
+    "optimize",
+    "patch",
+    "report",
+    "save_graphs",
+    "unpatch",
+]
 
 
 def __getattr__(name: str) -> Any:

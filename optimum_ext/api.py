@@ -1,6 +1,7 @@
 """The public calls."""
 
 import dataclasses
+import os
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -8,11 +9,13 @@ import torch
 
 from . import backends, encoding, patches, quantization
 from .compat import Module
+from .diffusion import network, pipeline
 from .errors import OptimumExtError
 from .generation import engine, loop
+from .graphs import saved
 from .options import MAX_GRAPHS, PatchOptions, RunOptions
 from .parallel import group, shard
-from .patches import dense, record
+from .patches import dense
 from .reporting import Report, describe
 
 T = TypeVar("T")
@@ -55,7 +58,10 @@ def optimize(
     if unknown := patch_options.keys() - {field.name for field in dataclasses.fields(PatchOptions)}:
         raise OptimumExtError(f"optimize has no option {', '.join(sorted(unknown))}.")
     config, ranks = quantization.config.find(quant_config), group.size() if tensor_parallel else 1
-    options = RunOptions(graphs, bucket_size, max_graphs, prefix_cache, ranks, bool(config and config.measuring))
+    options = RunOptions(
+        graphs, bucket_size, max_graphs, prefix_cache, ranks,
+        exportable=ranks == 1 and not config, measuring=bool(config and config.measuring),
+    )  # fmt: skip
     place = backends.choose(device)
     backend = backends.of(place)
     dtype = backend.default_dtype if dtype is None else dtype
@@ -86,6 +92,8 @@ def optimize(
         if backend.has_own_linear:
             dense.apply(model)
         _install_runtimes(model, options)
+    if not isinstance(whole, torch.nn.Module):
+        pipeline.install(whole)
     backend.step()
     return target
 
@@ -96,6 +104,16 @@ def finish_measurement(target: Any) -> list[Path]:
     if fp8 is None or not fp8.config.measuring:
         raise OptimumExtError('This model is not measuring. Optimize it with a quant_config whose "mode" is "MEASURE".')
     return fp8.finish()
+
+
+def save_graphs(target: Any, path: str | os.PathLike[str]) -> None:
+    """Write the graphs that `target` has built or loaded to a folder. Every rank of a sharded model must call it."""
+    saved.save(_unwrapped(target), Path(path))
+
+
+def load_graphs(target: Any, path: str | os.PathLike[str]) -> None:
+    """Take the graphs that `save_graphs` wrote. The folder holds executable code, so it must be one that you trust."""
+    saved.load(_unwrapped(target), Path(path))
 
 
 def report(target: Any) -> Report:
@@ -130,13 +148,10 @@ def _ties(model: Module) -> list[tuple[tuple[Module, str], tuple[Module, str]]]:
 
 
 def _install_runtimes(model: Module, options: RunOptions) -> None:
-    hosts: list[tuple[Module, Any, Any]]
     if hasattr(model, "lm_head") and hasattr(model, "generate"):
-        hosts = [(model, loop.install, engine.Engine)]
-    else:
-        hosts = [(tower, encoding.install, encoding.Encoder) for tower in encoding.towers(model)]
-    for host, install, runtime in hosts:
-        install(host)
-        state = record.record_of(host)
-        state.run_options, state.runtime = options, None
-        runtime.of(host)
+        loop.Generating.attach(model, options)
+        return
+    for tower in encoding.towers(model):
+        encoding.Encoder.attach(tower, options)
+    for part in network.networks(model):
+        network.Network.attach(part, options)

@@ -1,6 +1,5 @@
 """The towers of CLIP and SigLIP, in bucketed graphs."""
 
-import inspect
 from typing import Any
 
 import torch.nn.functional as F
@@ -11,7 +10,7 @@ from .compat import Module
 from .errors import Uncovered
 from .graphs import trees
 from .graphs.buckets import batch_bucket, bucket
-from .graphs.runtime import Runtime
+from .graphs.runtime import Runtime, by_name
 from .patches import record
 
 _TEXT_STEP = 16
@@ -26,17 +25,16 @@ def towers(model: Module) -> list[Module]:
     ]
 
 
-def install(tower: Module) -> None:
-    record.override(tower, "forward", forward)
-
-
 def forward(tower: Module, *args: Any, **kwargs: Any) -> Any:
-    names = list(inspect.signature(type(tower).forward).parameters)[1:]
-    given = {**dict(zip(names, args, strict=False)), **kwargs}
+    given = by_name(tower, "forward", args, kwargs)
     return Encoder.of(tower)({name: value for name, value in given.items() if value is not None})
 
 
 class Encoder(Runtime):
+    @staticmethod
+    def install(tower: Module) -> None:
+        record.override(tower, "forward", forward)
+
     def __call__(self, inputs: dict[str, Any]) -> Any:
         if self.bucketed and not self.training(*inputs.values()):
             try:
@@ -76,5 +74,6 @@ class Encoder(Runtime):
                 tensors[name] = F.pad(tensor, (0, 0) * (tensor.ndim - 2) + (0, wide_length - length, 0, more_rows))
         outputs: list[Tensor] = []
         form = trees.split(self.graphs.run(self.encode, {**inputs, **tensors}), outputs)
+        self.backend.step()
         self.fast_calls += 1
         return trees.join(form, [out[:rows, :length] if text and out.ndim == 3 else out[:rows] for out in outputs])

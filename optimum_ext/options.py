@@ -28,6 +28,7 @@ class RunOptions:
     max_graphs: int = MAX_GRAPHS
     prefix_cache: bool | int = True  # a number is the limit in bytes
     ranks: int = 1
+    exportable: bool = True  # torch.export cannot trace DeepSpeed's or the quantizer's layers
     measuring: bool = False  # FP8 observers are watching: they must see every real value and no padding
 
     def __post_init__(self) -> None:

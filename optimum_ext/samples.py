@@ -1,10 +1,13 @@
 """Small models with random weights and inputs for them, for checks that must run offline."""
 
+import string
 import sys
 from typing import Any
 
+import diffusers as D
 import torch
 import transformers as T
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 
 from .compat import Module
@@ -38,7 +41,9 @@ def randomized(model: Module, seed: int = 0) -> Module:
 
 
 def decoder_config(family: str, **changes: Any) -> Any:
-    extra: Any = {"llama": {"attention_bias": True, "mlp_bias": True}, "mistral": {"sliding_window": None}}.get(family, {})
+    extra: Any = {"llama": {"attention_bias": True, "mlp_bias": True}, "mistral": {"sliding_window": None}}.get(
+        family, {}
+    )
     return T.AutoConfig.for_model(family, **{**TEXT, **extra, **changes})
 
 
@@ -110,15 +115,55 @@ def _pictures(model: Module, rows: list[list[tuple[int, int]]], generator: Any) 
 
 
 def unet(**changes: Any) -> Module:
-    from diffusers import UNet2DConditionModel
-
     settings = {
         "sample_size": 8, "block_out_channels": (16, 40), "layers_per_block": 1, "norm_num_groups": 8,
         "attention_head_dim": (2, 5), "cross_attention_dim": 48,
         "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D"),
         "up_block_types": ("CrossAttnUpBlock2D", "UpBlock2D"),
     }  # fmt: skip
-    return randomized(UNet2DConditionModel(**{**settings, **changes}))
+    return randomized(D.UNet2DConditionModel(**{**settings, **changes}))
+
+
+def vae() -> Module:
+    blocks = {"down_block_types": ("DownEncoderBlock2D",) * 2, "up_block_types": ("UpDecoderBlock2D",) * 2}
+    return randomized(D.AutoencoderKL(block_out_channels=(8, 16), norm_num_groups=4, sample_size=16, **blocks))
+
+
+def sana(**changes: Any) -> Module:
+    settings = {
+        "in_channels": 4, "out_channels": 4, "num_attention_heads": 3, "attention_head_dim": 8, "num_layers": 2,
+        "num_cross_attention_heads": 2, "cross_attention_head_dim": 12, "cross_attention_dim": 24,
+        "caption_channels": 48, "sample_size": 32, "qk_norm": "rms_norm_across_heads",
+    }  # fmt: skip
+    return randomized(D.SanaTransformer2DModel(**{**settings, **changes}))
+
+
+def tokenizer(**options: Any) -> Any:
+    """One token a character, in the sample models' vocabulary."""
+    words = ["<pad>", "<s>", "</s>", "<unk>", *string.printable[:95], "\n", "<image>"]
+    core = Tokenizer(models.WordLevel({word: place for place, word in enumerate(words)}, unk_token="<unk>"))
+    core.pre_tokenizer = pre_tokenizers.Split(Regex("[\\s\\S]"), "isolated")
+    core.decoder = decoders.Fuse()
+    core.add_special_tokens(["<image>"])
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    names = ["input_ids", "attention_mask"]
+    return T.PreTrainedTokenizerFast(tokenizer_object=core, model_input_names=names, **special, **options)
+
+
+def text_encoder(kind: Any = None, width: int = 48, seed: int = 0) -> Module:
+    sizes = {"hidden_size": width, "intermediate_size": 37, "num_hidden_layers": 2, "num_attention_heads": 2}
+    tokens = {"vocab_size": VOCABULARY, "pad_token_id": PAD, "bos_token_id": 1, "eos_token_id": 2}
+    config = T.CLIPTextConfig(max_position_embeddings=20, projection_dim=24, **sizes, **tokens)
+    return randomized((kind or T.CLIPTextModel)(config), seed)
+
+
+def scheduler() -> Any:
+    return D.DDIMScheduler(1000, 0.00085, 0.012, "scaled_linear", clip_sample=False, steps_offset=1)
+
+
+def stable_diffusion() -> Any:
+    parts = (vae(), text_encoder(), tokenizer(model_max_length=20), unet(), scheduler())
+    return D.StableDiffusionPipeline(*parts, None, None, requires_safety_checker=False)
 
 
 def error(actual: Tensor, expected: Tensor) -> float:

@@ -1,29 +1,18 @@
 """Folders as the hub would hold them, with random weights."""
 
-import string
 
+import diffusers as D
+import torch
 import transformers as T
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from optimum_ext import samples
+from optimum_ext.samples import tokenizer
 
 TEMPLATE = (
     "{% for message in messages %}USER: {% for part in message['content'] %}"
     "{% if part['type'] == 'image' %}<image>{% else %}{{ part['text'] }}{% endif %}"
     "{% endfor %}{% endfor %} ASSISTANT:"
 )
-
-
-def tokenizer(**options):
-    """One token a character, in the sample models' vocabulary."""
-    words = ["<pad>", "<s>", "</s>", "<unk>", *string.printable[:95], "\n", "<image>"]
-    core = Tokenizer(models.WordLevel({word: place for place, word in enumerate(words)}, unk_token="<unk>"))
-    core.pre_tokenizer = pre_tokenizers.Split(Regex("[\\s\\S]"), "isolated")
-    core.decoder = decoders.Fuse()
-    core.add_special_tokens(["<image>"])
-    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
-    names = ["input_ids", "attention_mask"]
-    return T.PreTrainedTokenizerFast(tokenizer_object=core, model_input_names=names, **special, **options)
 
 
 def llava_next(folder, model=None):
@@ -36,3 +25,80 @@ def llava_next(folder, model=None):
         num_additional_image_tokens=1,
     ).save_pretrained(folder)  # fmt: skip
     return folder
+
+
+sd = samples.stable_diffusion
+
+
+def sdxl():
+    unet = samples.unet(
+        addition_embed_type="text_time", addition_time_embed_dim=8, projection_class_embeddings_input_dim=6 * 8 + 24,
+        use_linear_projection=True,
+    )  # fmt: skip
+    encoders = samples.text_encoder(width=16), samples.text_encoder(T.CLIPTextModelWithProjection, 32, seed=1)
+    tokenizers = tokenizer(model_max_length=20), tokenizer(model_max_length=20)
+    return D.StableDiffusionXLPipeline(
+        samples.vae(), *encoders, *tokenizers, unet, samples.scheduler(), add_watermarker=False
+    )
+
+
+def sana():
+    blocks = ("ResBlock", "EfficientViTBlock")
+    vae = D.AutoencoderDC(
+        latent_channels=4, attention_head_dim=2, encoder_block_types=blocks, decoder_block_types=blocks,
+        encoder_block_out_channels=(8, 8), decoder_block_out_channels=(8, 8), encoder_qkv_multiscales=((), (5,)),
+        decoder_qkv_multiscales=((), (5,)), encoder_layers_per_block=(1, 1), decoder_layers_per_block=(1, 1),
+        downsample_block_type="conv", upsample_block_type="interpolate", scaling_factor=0.41407,
+    )  # fmt: skip
+    text = samples.randomized(T.Gemma2Model(T.Gemma2Config(**{**samples.TEXT, "num_hidden_layers": 1})))
+    scheduler = D.FlowMatchEulerDiscreteScheduler(shift=3.0)
+    return D.SanaPipeline(tokenizer(), text, samples.randomized(vae), samples.sana(), scheduler)
+
+
+def flux_transformer():
+    sizes = {"attention_head_dim": 16, "num_attention_heads": 2, "joint_attention_dim": 32, "pooled_projection_dim": 48}
+    layers = {"num_layers": 1, "num_single_layers": 1}
+    return samples.randomized(D.FluxTransformer2DModel(in_channels=16, axes_dims_rope=(4, 4, 8), **sizes, **layers))
+
+
+def flux():
+    config = T.T5Config(vocab_size=samples.VOCABULARY, d_model=32, d_kv=8, d_ff=37, num_layers=1, num_heads=2)
+    vae = samples.vae()
+    vae.register_to_config(shift_factor=0.1)
+    return D.FluxPipeline(
+        D.FlowMatchEulerDiscreteScheduler(), vae, samples.text_encoder(), tokenizer(model_max_length=20),
+        samples.randomized(T.T5EncoderModel(config)), tokenizer(model_max_length=20), flux_transformer(),
+    )  # fmt: skip
+
+
+def controlnet(unet):
+    return samples.randomized(D.ControlNetModel.from_unet(unet, conditioning_embedding_out_channels=(4, 8)), seed=3)
+
+
+def lora(folder, rank, seed):
+    """A LoRA for `sd()`'s UNet and text encoder, with both matrices random."""
+    import peft
+    from diffusers.utils import convert_state_dict_to_diffusers
+
+    pipe, layers = sd(), {}
+    torch.manual_seed(seed)
+    for part, names in (("unet", ["to_q", "to_k", "to_v"]), ("text_encoder", ["q_proj", "v_proj"])):
+        model = getattr(pipe, part)
+        model.add_adapter(peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=names, init_lora_weights=False))
+        layers[f"{part}_lora_layers"] = convert_state_dict_to_diffusers(peft.get_peft_model_state_dict(model))
+    pipe.save_lora_weights(folder, **layers)
+    return folder
+
+
+def load_ip_adapter(pipe):
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape):
+        return torch.randn(shape, generator=generator) * shape[-1] ** -0.5
+
+    layers = [module for name, module in pipe.unet.named_modules() if name.endswith("attn2")]
+    weights = {f"{2 * n + 1}.to_{kind}_ip.weight": random(40, 48) for n in range(len(layers)) for kind in "kv"}
+    projection = {"proj.weight": random(4 * 48, 10), "proj.bias": random(4 * 48)}
+    projection |= {"norm.weight": 1 + random(48), "norm.bias": random(48)}
+    pipe.unet._load_ip_adapter_weights([{"image_proj": projection, "ip_adapter": weights}])
+    pipe.unet.eval()

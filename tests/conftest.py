@@ -1,5 +1,6 @@
 """`--target` chooses the device. A process can hold one simulated card, so each target is a pytest run of its own."""
 
+import functools
 import os
 import sys
 
@@ -19,6 +20,8 @@ def pytest_configure(config):
     sys.path[:0] = targets.paths(target)
     if target.startswith("gaudi"):
         import habana_frameworks.torch  # noqa: F401
+    elif target == "ascend":
+        import torch_npu  # noqa: F401
 
 
 def pytest_collection_modifyitems(config, items):
@@ -42,6 +45,7 @@ def device(target):
 
     if target == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    torch.backends.cudnn.allow_tf32 = False  # parity is judged in true fp32
     return targets.DEVICES[target]
 
 
@@ -60,3 +64,17 @@ def llava_folder(tmp_path_factory):
     import checkpoints
 
     return checkpoints.llava_next(tmp_path_factory.mktemp("llava"))
+
+
+@pytest.fixture(scope="session")
+def pipeline_folder(tmp_path_factory):
+    """Takes "sd", "sdxl", "sana" or "flux". The folder's name does not tell the family."""
+    import checkpoints
+
+    @functools.cache
+    def saved(family):
+        folder = tmp_path_factory.mktemp("model")
+        getattr(checkpoints, family)().save_pretrained(folder)
+        return folder
+
+    return saved

@@ -5,6 +5,7 @@ import copy
 import torch
 
 import optimum_ext
+from optimum_ext import samples
 
 
 def optimized(model, device, **options):
@@ -21,3 +22,21 @@ def assert_generates_as_stock(fast, stock, inputs, **options):
     assert fast.generate(**inputs, **options).tolist() == expected.tolist()
     assert optimum_ext.report(fast).fast_calls == before + 1
     return expected[:, inputs["input_ids"].shape[1] :]
+
+
+def draw(pipe, seed=0, **options):
+    defaults = {"prompt": "a cat", "num_inference_steps": 4, "output_type": "pt"}
+    if "Sana" in type(pipe).__name__:
+        defaults |= {"use_resolution_binning": False, "complex_human_instruction": None, "height": 32, "width": 32}
+    if "Sana" in type(pipe).__name__ or "Flux" in type(pipe).__name__:
+        defaults = {"height": 16, "width": 16, "max_sequence_length": 12, **defaults}
+    pipe.set_progress_bar_config(disable=True)
+    return torch.as_tensor(
+        pipe(**{**defaults, "generator": torch.Generator().manual_seed(seed), **options}).images
+    ).cpu()
+
+
+def assert_draws_as_stock(fast, stock, **options):
+    before, expected = optimum_ext.report(fast).fast_calls, draw(stock, **options)
+    assert samples.error(draw(fast, **options), expected) < 1e-4 and optimum_ext.report(fast).fast_calls > before
+    return expected

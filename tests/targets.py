@@ -9,9 +9,9 @@ from pathlib import Path
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 SPAWN = ROOT / "examples" / "gaudi_spawn.py"
-DEVICES = {"cpu": "cpu", "gaudi-lazy": "hpu", "gaudi-eager": "hpu"}
-KERNELS = ("cpu", "gaudi-lazy")  # one target for each set of kernels
-GRAPHS = ("gaudi-lazy",)  # the targets that capture
+DEVICES = {"cpu": "cpu", "gaudi-lazy": "hpu", "gaudi-eager": "hpu", "ascend": "npu", "cuda": "cuda"}
+KERNELS = ("cpu", "gaudi-lazy", "ascend", "cuda")  # one target for each set of kernels
+GRAPHS = ("gaudi-lazy", "cuda")  # the targets that capture
 EVERY = tuple(DEVICES)
 
 

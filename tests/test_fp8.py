@@ -21,7 +21,7 @@ from optimum_ext.quantization import config, measurements
 from optimum_ext.samples import error
 
 both = pytest.mark.on("cpu", "gaudi-lazy")
-QUANTIZING = [path.stem for path in sorted(config.SHIPPED.glob("*_quant*.json"))]
+QUANTIZING = [path.stem for path in sorted(config.SHIPPED.glob("*_quant*.json")) if "vision" not in path.stem]
 EXAMPLE = ROOT / "examples" / "image-to-text"
 STEM = "hqt_output/measure_hooks_maxabs"
 
@@ -70,7 +70,10 @@ def test_each_shipped_file_quantizes(name, stock, device, monkeypatch):
     model = optimized(stock, device, dtype=torch.bfloat16)
     assert model.model.language_model.layers[0].mlp.down_proj.weight.dtype == torch.float8_e4m3fn
     assert 0.02 < logit_error(model, stock, device) < 0.3
-    assert model.generate(**request(stock), max_new_tokens=4, min_new_tokens=4).shape[1] == request(stock)["input_ids"].shape[1] + 4
+    assert (
+        model.generate(**request(stock), max_new_tokens=4, min_new_tokens=4).shape[1]
+        == request(stock)["input_ids"].shape[1] + 4
+    )
     report = optimum_ext.report(model)
     kinds = {name.rpartition(".")[2] for name in report.quantized}
     assert ({"k_cache", "fused_scaled_dot_product_attention"} <= kinds) == (device == "hpu") and "fc1" in kinds
@@ -107,13 +110,22 @@ def test_measuring_keeps_the_answers_and_sees_no_padding(stock, device):
     assert nodes[name]["inputs"][0].item() == pytest.approx(real.item(), rel=1e-5) and real < 0.9 * seen[0].abs().max()
 
 
+def test_the_vision_only_file_leaves_the_decoder(stock):
+    measure(stock)
+    model = optimized(stock, "cpu", quant_config="maxabs_quant_vision_only")
+    layers = optimum_ext.report(model).quantized
+    assert len(layers) == 12 and all("vision_tower" in name for name in layers) and 0 < logit_error(model, stock) < 0.1
+
+
 def test_files_are_the_quantizers_and_earlier_ones_are_kept(stock, in_a_new_folder):
     from neural_compressor.torch.algorithms.fp8_quant._core.common import load_file
 
     measure(stock)
     nodes = measure(stock)
     names = {path.name for path in (in_a_new_folder / "hqt_output").glob("measure*")}
-    assert names == {f"measure_hooks_maxabs{end}" for end in (".npz", ".json", "_mod_list.json")} | {"measure_manifest_1.json"}
+    assert names == {f"measure_hooks_maxabs{end}" for end in (".npz", ".json", "_mod_list.json")} | {
+        "measure_manifest_1.json"
+    }
     assert len(list(in_a_new_folder.glob("hqt_output/backup_*/*"))) == 4
     assert load_file(f"{STEM}.npz", np.ndarray, True).keys() == nodes.keys()
 

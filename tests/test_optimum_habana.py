@@ -9,7 +9,9 @@ from targets import TESTS, spawn
 
 pytestmark = [
     pytest.mark.on("gaudi-lazy"),
-    pytest.mark.skipif(not list(importlib.metadata.distributions(name="optimum-habana")), reason="needs optimum-habana"),
+    pytest.mark.skipif(
+        not list(importlib.metadata.distributions(name="optimum-habana")), reason="needs optimum-habana"
+    ),
 ]
 
 

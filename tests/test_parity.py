@@ -2,6 +2,7 @@
 
 import copy
 
+import checkpoints
 import pytest
 import torch
 from targets import KERNELS
@@ -52,6 +53,22 @@ def unet_case(masked):
     return samples.unet(), inputs, lambda out: out.sample.cpu()
 
 
+def sana_case():
+    inputs = {"hidden_states": torch.randn(2, 4, 4, 6), "encoder_hidden_states": torch.randn(2, 5, 48)}
+    inputs |= {
+        "timestep": torch.tensor([3.0, 700.0]),
+        "encoder_attention_mask": torch.tensor([[1, 1, 1, 0, 0], [1] * 5]),
+    }
+    return samples.sana(), inputs, lambda out: out.sample.cpu()
+
+
+def flux_case():
+    inputs = {"hidden_states": torch.randn(2, 6, 16), "encoder_hidden_states": torch.randn(2, 5, 32)}
+    inputs |= {"pooled_projections": torch.randn(2, 48), "timestep": torch.tensor([0.25, 0.5])}
+    inputs |= {"img_ids": torch.arange(18.0).view(6, 3), "txt_ids": torch.zeros(5, 3)}
+    return checkpoints.flux_transformer(), inputs, lambda out: out.sample.cpu()
+
+
 CASES = {
     "clip": lambda: clip_case("clip", "none"),
     "clip-right": lambda: clip_case("clip", "right"),
@@ -62,6 +79,9 @@ CASES = {
     "mistral-window": lambda: decoder_case("mistral", "right", sliding_window=4),
     "qwen2": lambda: decoder_case("qwen2", "left"),
     **{family: lambda family=family: vlm_case(family) for family in samples.VLMS},
+    "sana": sana_case,
+    "flux": flux_case,
+    "vae": lambda: (samples.vae(), {"sample": torch.randn(2, 3, 8, 12)}, lambda out: out.sample.cpu()),
     "unet": lambda: unet_case(False),
     "unet-masked": lambda: unet_case(True),
 }
@@ -126,6 +146,18 @@ def test_large_scores_in_half_precision(dtype, fused, device):
     expected = torch.nn.functional.scaled_dot_product_attention(q.double(), k.double(), v.double(), mask)
     ours, _ = attend(layer, *moved((q, k, v, mask), device))
     assert error(ours, expected.transpose(1, 2).flatten(2)) < 0.02
+
+
+@pytest.mark.parametrize("row", [[True, False, True, False], [0, 0, -1e4, -1e4], [0, -0.5, 0, -0.5], [-torch.inf] * 4])
+def test_each_kind_of_mask_means_what_it_does_to_torch(row, device):
+    from optimum_ext.layers.attention import attend
+
+    torch.manual_seed(0)
+    layer = optimum_ext.patch(samples.decoder("llama")).model.layers[0].self_attn
+    q, (k, v) = torch.randn(2, 3, 5, 8), torch.randn(2, 2, 3, 4, 8)
+    mask = torch.tensor([row, [True] * 4 if row[0] is True else [0.0] * 4])[:, None, None]
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)
+    assert error(attend(layer, *moved((q, k, v, mask), device))[0], expected) < 1e-5
 
 
 @pytest.mark.parametrize("loaded_as", ["sdpa", "eager"])
@@ -218,3 +250,25 @@ def test_gaudi_kernels_get_what_was_asked(recompute):
     }
     model(ids)
     assert simcard.last_call["sdpa"]["softmax_mode"] == "none"
+
+
+@pytest.mark.on("ascend")
+def test_ascends_kernel_runs_in_its_causal_mode():
+    import simcard
+
+    with simcard.counting() as counts:
+        optimum_ext.patch(samples.decoder("llama")).to("npu")(text_inputs("none")["input_ids"].to("npu"))
+    assert counts["npu_attention"] == 2 and simcard.last_call["npu_attention"] == {"sparse_mode": 2}
+
+
+@pytest.mark.on("cpu")
+def test_cudas_attention_gives_torchs_values():
+    """Its choice of kernel needs a GPU, but the code around that choice runs anywhere."""
+    from optimum_ext.backends.cuda import Cuda
+
+    torch.manual_seed(0)
+    k, v = torch.randn(2, 2, 2, 5, 8)
+    for length in (1, 5):
+        q, mask = torch.randn(2, 6, length, 8), torch.randn(2, 1, length, 5)
+        expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=0.2, enable_gqa=True)
+        assert error(Cuda().attention(q, k, v, mask, 0.0, False, 0.2), expected) < 1e-5

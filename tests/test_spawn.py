@@ -22,7 +22,20 @@ needs_mpi = pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MP
 MODES = pytest.mark.parametrize(
     "mode", [[], ["--use_deepspeed"], pytest.param(["--use_mpi"], marks=needs_mpi)], ids=["torch", "deepspeed", "mpi"]
 )
-AWKWARD = ["it's", 'say "hi" now', "costs $5", '{"a":1}', "", "a\nb", "${local_rank}", ":", "--", "--n", "--use_mpi", "\udcff"]
+AWKWARD = [
+    "it's",
+    'say "hi" now',
+    "costs $5",
+    '{"a":1}',
+    "",
+    "a\nb",
+    "${local_rank}",
+    ":",
+    "--",
+    "--n",
+    "--use_mpi",
+    "\udcff",
+]
 
 
 @pytest.fixture
@@ -93,7 +106,9 @@ def test_one_rank_runs_alone(start, tmp_path):
 
 
 def test_two_nodes(start, tmp_path):
-    (tmp_path / "hosts").write_bytes(b"\xef\xbb\xbf# two nodes\r\n127.0.0.1 slots=1\r\n\r\nlocalhost\tSlots = 1 # here\r\n")
+    (tmp_path / "hosts").write_bytes(
+        b"\xef\xbb\xbf# two nodes\r\n127.0.0.1 slots=1\r\n\r\nlocalhost\tSlots = 1 # here\r\n"
+    )
     flags = ["--use_deepspeed", "--hostfile", tmp_path / "hosts", "--master_port", free_port()]
     jobs = [start([*flags, "--node_rank", node], ["meet", *AWKWARD]) for node in (0, 1)]
     assert [job.wait(300) for job in jobs] == [0, 0]

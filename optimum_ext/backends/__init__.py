@@ -7,9 +7,11 @@ import torch
 from ..errors import OptimumExtError
 from .base import Backend
 from .cpu import Cpu
+from .cuda import Cuda
 from .hpu import Hpu
+from .npu import Npu
 
-_BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (Hpu(), Cpu())}  # best first
+_BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (Hpu(), Cuda(), Npu(), Cpu())}  # best first
 _OTHER = Backend()
 
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -35,13 +36,14 @@ class Captured:
 
 class Backend:
     name = "other"
+    accelerator = True
     collectives = "gloo"
     default_dtype = torch.bfloat16
     steps_per_read = 8  # decode steps between looks at the stop flags
     tile_batches: tuple[int, ...] = (4, 1)  # how many picture tiles a vision graph takes
-    timing_passes = (3, 5)  # a command's default untimed and timed passes
     prefix_bytes = 2 << 30
     benchmark_side = 4096  # of a matrix large enough to reach the device's limits
+    saves: str | None = None  # how graphs reach another process: as "packages", or as "recipes"
     has_own_linear = False  # whether `linear` can beat torch's
 
     @property
@@ -70,6 +72,13 @@ class Backend:
     def card(self) -> str:
         return self.api.get_device_name()
 
+    def generation(self) -> str:
+        """What compiled code is tied to."""
+        return f"{self.name} {self.card()}"
+
+    def recipe_cache(self) -> Path:
+        raise OptimumExtError(f"{self.name} has no recipe cache.")
+
     def check_collectives(self, graphs: str) -> None:
         """Refuse a graph mode in which this process cannot run collectives."""
 
@@ -88,6 +97,11 @@ class Backend:
         A plain mask is additive, holds only 0 and `masked_value`, and leaves a key open to every query.
         """
         return (mask if mask.dtype == torch.bool else mask.to(query.dtype)), None
+
+    def finite_mask(self, mask: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """An additive mask without -inf, which stays below every other entry, and the rows that it leaves a key."""
+        low, barred = masked_value(dtype), mask.isinf()
+        return mask.clamp(min=low).masked_fill(barred, 2 * low).to(dtype), ~barred.all(-1, keepdim=True)
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: float | None,

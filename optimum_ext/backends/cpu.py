@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import hashlib
 import platform
 from pathlib import Path
 from typing import Any
@@ -22,12 +23,13 @@ _FEW_ROWS = 2  # up to here torch's own bf16 product, which widens in registers,
 
 class Cpu(Backend):
     name = "cpu"
+    accelerator = False
     default_dtype = torch.float32
     steps_per_read = 1
     tile_batches = (1,)
-    timing_passes = (0, 1)
     prefix_bytes = 256 << 20
     benchmark_side = 2048
+    saves = "packages"
     has_own_linear = True
 
     def expected(self) -> bool:
@@ -39,6 +41,11 @@ class Cpu(Backend):
     def card(self) -> str:
         model = _field("/proc/cpuinfo", "model name") or platform.machine()
         return f"{model}, {torch.get_num_threads()} threads"
+
+    def generation(self) -> str:
+        # Inductor compiles for the very processor that it runs on.
+        features = hashlib.sha256(_field("/proc/cpuinfo", "flags").encode()).hexdigest()[:8]
+        return f"cpu {platform.machine()} {torch.backends.cpu.get_cpu_capability()} {features}"
 
     def compute_dtype(self, dtype: torch.dtype) -> torch.dtype:
         native = dtype == torch.float64 or (dtype == torch.bfloat16 and _BF16_UNITS)

@@ -4,18 +4,20 @@ import gc
 import importlib.util
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..errors import OptimumExtError
-from .base import Backend, Captured, additive, masked_value
+from .base import Backend, Captured, additive
 
 
 class Hpu(Backend):
     name = "hpu"
     collectives = "hccl"
+    saves = "recipes"
 
     @property
     def lazy(self) -> bool:
@@ -41,6 +43,14 @@ class Hpu(Backend):
         if index:  # A process has one card, which the bridge picks from LOCAL_RANK unless told.
             super().open(index)
         return torch.device("hpu")
+
+    def recipe_cache(self) -> Path:
+        folder = os.environ.get("PT_HPU_RECIPE_CACHE_CONFIG", "").split(",")[0]
+        if not folder:
+            raise OptimumExtError(
+                "Saved graphs on Gaudi need PT_HPU_RECIPE_CACHE_CONFIG=FOLDER,false,8192, set before Python starts."
+            )
+        return Path(folder)
 
     def check_collectives(self, graphs: str) -> None:
         if graphs == "capture" and os.environ.get("PT_HPU_ENABLE_LAZY_COLLECTIVES", "").lower() not in ("1", "true"):
@@ -68,9 +78,7 @@ class Hpu(Backend):
             return mask.to(query.dtype), None
         if mask.dtype == torch.bool:
             return additive(mask, query.dtype), mask.any(-1, keepdim=True)
-        low = masked_value(query.dtype)  # -inf stays below every finite entry, as in stock
-        barred = mask.isinf()
-        return mask.clamp(min=low).masked_fill(barred, 2 * low).to(query.dtype), ~barred.all(-1, keepdim=True)
+        return self.finite_mask(mask, query.dtype)
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: float | None,

@@ -29,6 +29,10 @@ class Setup:
         return backends.choose(self.options["device"])
 
     @property
+    def on_cpu(self) -> bool:
+        return not backends.of(self.device).accelerator
+
+    @property
     def dtype(self) -> torch.dtype:
         return self.options["dtype"]
 
@@ -53,6 +57,8 @@ class Workload:
     arithmetic: dict[str, int] = field(default_factory=dict)  # row: how many times its seconds fit in the run
     baseline: str = "stock"
     compilable: bool = False
+    own_processes: bool = False  # each run is a new process that starts cold: one run a side, and no peak to read
+    tolerance: float | None = None
 
 
 class Arithmetic(torch.overrides.TorchFunctionMode):
@@ -91,14 +97,14 @@ def limits(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
         return block.nbytes / best(block.sum), 2 * side**3 / best(lambda: backend.linear(square, square, None))
 
 
-def _check(name: str, ours: Tensor, stock: Tensor, setup: Setup) -> float:
+def _check(name: str, ours: Tensor, stock: Tensor, setup: Setup, given: float | None) -> float:
     """The relative error, or for tokens the share that differ. In bf16 one near tie changes every later token."""
     if ours.is_floating_point():
         difference, tolerance = error(ours, stock), 1e-4 if setup.dtype == torch.float32 else 0.1
     else:
         difference = float((ours.cpu() != stock.cpu()).float().mean()) if ours.shape == stock.shape else 1.0
         tolerance = 0 if setup.dtype == torch.float32 else 0.99
-    if difference > tolerance:
+    if difference > (tolerance if given is None else given):
         raise OptimumExtError(f"{name}: the result differs from stock's by {difference:.2g}, so it was not timed.")
     return difference
 
@@ -125,8 +131,11 @@ def measure(name: str, workload: Workload, setup: Setup) -> list[dict[str, Any]]
         else:
             first[side] = runs[side]()
         peaks[side] = floor + backend.peak_memory() - before
-    difference = _check(name, first["ours"].result, first["stock"].result, setup)
-    samples = [{side: runs[side]().seconds for side in sides} for _ in range(setup.repeats)]
+    difference = _check(name, first["ours"].result, first["stock"].result, setup, workload.tolerance)
+    if workload.own_processes:
+        samples, peaks = [{side: first[side].seconds for side in sides}], dict.fromkeys(sides, 0)
+    else:
+        samples = [{side: runs[side]().seconds for side in sides} for _ in range(setup.repeats)]
     runs.clear()
 
     bandwidth, rate = limits(setup.device, setup.dtype)
@@ -166,7 +175,9 @@ def table(rows: list[dict[str, Any]]) -> str:
             ""
             if row["target"] is None
             else f"{row['target']:g}, {'met' if row['speedup'] >= row['target'] else 'missed'}",
-            f"{row['ours']['peak_bytes'] / 2**30:.2f} / {row['stock']['peak_bytes'] / 2**30:.2f}",
+            " / ".join(
+                f"{row[side]['peak_bytes'] / 2**30:.2f}" for side in ("ours", "stock") if row[side]["peak_bytes"]
+            ),
             "" if row["share"] is None else f"{row['share']:.0%} of {row['limit']}",
         ]
         lines.append(f"| {' | '.join(cells)} |")

@@ -11,6 +11,7 @@ from .. import api, images, loading
 from ..compat import Module
 from ..graphs.trees import moved
 from ..prompting import Prompter
+from . import real_shapes
 from .harness import Sample, Setup, Workload
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -84,3 +85,22 @@ def answer_bf16(setup: Setup) -> Workload:
         return run
 
     return Workload(build, {"first token": 0.8, "decode, a token": 0.8}, baseline="our fp32")
+
+
+def llava_7b(setup: Setup) -> Workload:
+    """llava-v1.6-mistral-7b's configuration with random weights, on one 672-pixel picture."""
+
+    def build(side: str) -> Callable[[], Sample]:
+        model = real_shapes.llava_next_mistral(setup.dtype)
+        inputs = {
+            "input_ids": torch.tensor([[1] + [model.config.image_token_id] * 2928 + list(range(100, 120))]),
+            "pixel_values": torch.randn(1, 5, 3, 336, 336, generator=torch.Generator().manual_seed(0)),
+            "image_sizes": torch.tensor([[672, 672]]),
+        }
+        model = api.optimize(model, **setup.options, prefix_cache=False) if side == "ours" else model.to(setup.device)
+        return lambda: timed_answer(setup, model, side, inputs)
+
+    # Random weights leave the logits nearly tied, so in bf16 the tokens say little.
+    tolerance = None if setup.dtype == torch.float32 else 1.0
+    targets: dict[str, float | None] = {"first token": None, "decode, a token": 3.0}
+    return Workload(build, targets, {"first token": 1}, compilable=True, tolerance=tolerance)

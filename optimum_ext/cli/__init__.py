@@ -10,6 +10,7 @@ from ..errors import OptimumExtError
 
 COMMANDS = {
     "image-to-text": "answer a question about pictures",
+    "text-to-image": "draw pictures from prompts",
     "spawn": "run a script on several cards",
     "fp8": "merge FP8 measurements, or check FP8 against bf16",
     "bench": "time this package beside stock",

@@ -30,7 +30,6 @@ class Pass:
 
 
 def load_prompter(args: Namespace) -> Prompter:
-    transformers.logging.disable_progress_bar()
     name = args.model_name_or_path
     described = loading.pretrained(transformers.AutoConfig, name, token=args.token)
     processor = loading.pretrained(transformers.AutoProcessor, name, token=args.token)
@@ -69,7 +68,7 @@ def run(args: Namespace) -> None:
     # Timed repeats of one question must not profit from the prefix cache.
     model = api.optimize(load_model(args), tensor_parallel=True, bucket_size=bucket_size, prefix_cache=False, **options)
     backend = backends.of(model.device)
-    defaults = backend.timing_passes if args.warmup is None and args.n_iterations is None else (3, 5)
+    defaults = (3, 5) if backend.accelerator or (args.warmup, args.n_iterations) != (None, None) else (0, 1)
     warmup, iterations = defaults[0] if args.warmup is None else args.warmup, args.n_iterations or defaults[1]
 
     transformers.set_seed(args.seed)
@@ -90,17 +89,12 @@ def run(args: Namespace) -> None:
         print(f"{source}: {answer}")
     report = api.report(model)
     first_token = sum(one.first_token_seconds or 0 for one in passes) / iterations
-    print(f"\ndevice:        {report.device} ({backend.card()}), {report.dtype}")
-    print(f"mode:          {report.mode}, {'stock' if report.slow_calls else 'static'} loop")
-    if report.ranks > 1:
-        print(f"ranks:         {report.ranks}, sharing {len(report.sharded)} modules")
-    if quant_config:
-        outcome = f"measured into {measured[0].parent}" if measured else "quantized"
-        print(f"FP8:           {len(report.quantized)} layers {outcome}, {len(report.not_quantized)} left")
+    print(f"\n{flags.describe_device(report, backend)}")
+    print(f"generation:    {'static' if report.fast_calls else 'stock'} loop")
     print(f"first token:   {f'{first_token:.3f} s' if first_token else 'not timed'}")
     print(f"tokens/s:      {throughput:.2f} ({passes[-1].tokens} tokens a pass; pictures and prompts are in the time)")
-    print(f"graphs:        {report.graphs_built} built, {report.replays} replays")
-    print(f"peak memory:   {backend.peak_memory() / 2**30:.2f} GiB")
+    if measured:
+        print(f"measurements:  {measured[0].parent}")
 
 
 def _one_pass(model: Module, prompter: Prompter, batches: Iterator[dict[str, Any]], args: Namespace) -> Pass:

@@ -12,12 +12,22 @@ FORMAT_VERSION = 1
 WORKLOADS = {  # name: the module of `bench` that holds it
     "answer": "language",
     "answer-bf16": "language",
+    "llava-7b": "language",
+    "sd15": "drawing",
+    "sdxl": "drawing",
+    "saved-graphs": "drawing",
 }
+_TOO_LARGE_FOR_A_CPU = ("llava-7b", "sdxl")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(WORKLOADS)} (default: all)")
+    add(
+        "workloads",
+        nargs="*",
+        metavar="WORKLOAD",
+        help=f"any of {', '.join(WORKLOADS)} (default: all that suit the device)",
+    )
     add("--model_name_or_path", help="your own model, for the workloads named")
     add("--repeats", type=flags.positive, default=3, help="timed runs of each side")
     add("--compiled_stock", action="store_true", help="also time stock under torch.compile")
@@ -34,12 +44,19 @@ def run(args: Namespace) -> None:
     from .. import backends
     from ..bench import harness
 
-    setup = harness.Setup(flags.optimize_options(args), args.model_name_or_path, args.repeats, args.compiled_stock)
+    setup = harness.Setup(
+        {**flags.optimize_options(args), "quant_config": False},
+        args.model_name_or_path,
+        args.repeats,
+        args.compiled_stock,
+    )
     versions = {name: importlib.metadata.version(name) for name in ("torch", "transformers", "diffusers")}
     device = f"{setup.device} ({backends.of(setup.device).card()}), {str(setup.dtype).removeprefix('torch.')}"
     print(f"{device}; {', '.join(f'{name} {version}' for name, version in versions.items())}\n", flush=True)
     rows = []
-    for name in args.workloads or WORKLOADS:
+    unsuited: list[str] = [*_TOO_LARGE_FOR_A_CPU] if setup.on_cpu else []
+    unsuited += ["saved-graphs"] if backends.of(setup.device).saves != "packages" else []
+    for name in args.workloads or [name for name in WORKLOADS if name not in unsuited]:
         home = importlib.import_module(f"..bench.{WORKLOADS[name]}", __package__)
         rows += harness.measure(name, getattr(home, name.replace("-", "_"))(setup), setup)
         if args.json:

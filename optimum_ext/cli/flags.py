@@ -1,7 +1,7 @@
 """The flags that the commands share, and what they mean to `optimize`."""
 
 import os
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
 from typing import Any
 
 from ..errors import OptimumExtError
@@ -25,6 +25,17 @@ def add_always_on(parser: ArgumentParser, flags: dict[str, str]) -> None:
     group = parser.add_argument_group("accepted for optimum-habana's commands")
     for flag, meaning in flags.items():
         group.add_argument(flag, action="store_true", help=f"always on: {meaning}")
+
+
+class _Refuse(Action):
+    def __call__(self, parser: ArgumentParser, *_: Any, **__: Any) -> None:
+        parser.exit(2, f"error: {self.option_strings[0]} is {self.help}.\n")
+
+
+def add_refused(parser: ArgumentParser, flags: dict[str, str]) -> None:
+    group = parser.add_argument_group("known, but refused")
+    for flag, reason in flags.items():
+        group.add_argument(flag, nargs="*", action=_Refuse, help=f"not supported: {reason}", metavar="")
 
 
 def add_device_flags(parser: ArgumentParser) -> None:
@@ -77,3 +88,15 @@ def optimize_options(args: Namespace) -> dict[str, Any]:
         "flash_attention_recompute": args.flash_attention_recompute,
         "flash_attention_fast_softmax": args.flash_attention_fast_softmax,
     }
+
+
+def describe_device(report: Any, backend: Any) -> str:
+    lines = {"device": f"{report.device} ({backend.card()}), {report.dtype}", "mode": report.mode}
+    if report.ranks > 1:
+        lines["ranks"] = f"{report.ranks}, sharing {len(report.sharded)} modules"
+    if report.fp8 != "off":
+        outcome = "measured" if report.fp8 == "measuring" else "quantized"
+        lines["FP8"] = f"{len(report.quantized)} layers {outcome}, {len(report.not_quantized)} left"
+    lines["graphs"] = f"{report.graphs_built} built, {report.replays} replays"
+    lines["peak memory"] = f"{backend.peak_memory() / 2**30:.2f} GiB"
+    return "\n".join(f"{label + ':':<15}{text}" for label, text in lines.items())

@@ -22,6 +22,7 @@ class Batch:
         self.chosen = [0] * size  # how often each row's request has been through `choose`
         self.capacity = max(map(self._room_for, requests))
         self.state = engine.take_cache(size, self.capacity)
+        engine.backend.step()
 
     def _room_for(self, request: Request) -> int:
         length = len(request.ids)
@@ -51,6 +52,7 @@ class Batch:
         states = (self.state, engine.vision.pool if engine.vision else engine.pool)
         span = self._span(length) if start else 0
         engine.graphs.run(engine.decoder.prefill, prompt, span, states=states, eager=eager)
+        engine.backend.step()
         self.requests[row], self.chosen[row] = request, 0
 
     def _gather_index(self, request: Request, start: int, padding: int) -> tuple[Tensor | None, Tensor | None]:
@@ -89,6 +91,7 @@ class Batch:
         rows = zip(self.requests, self.chosen, strict=True)
         reach = max(len(request.ids) + count for request, count in rows if request and not request.finished)
         self.engine.graphs.run(self.engine.decoder.decode, self._span(reach), states=(self.state,))
+        self.engine.backend.step()
         self.engine.steps += 1
 
     def read(self) -> None:

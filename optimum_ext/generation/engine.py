@@ -5,8 +5,9 @@ from typing import Any
 from .. import compat, patches
 from ..compat import Module
 from ..errors import Uncovered
+from ..graphs import trees
 from ..graphs.buckets import bucket
-from ..graphs.cache import State
+from ..graphs.cache import Key, State
 from ..graphs.runtime import Runtime
 from ..layers.cache import KVCache
 from ..options import RunOptions
@@ -80,6 +81,20 @@ class Engine(Runtime):
             self.clear()
             self._new_stores()
         return changed
+
+    def warm_up(self, key: Key) -> None:
+        states = []
+        for kind, *sizes in key.states:
+            if kind == "pool" and self.vision:
+                self.vision.known.clear()  # its first slot is about to be written over
+                if sizes[0] > self.vision.slots:
+                    self.vision.grow(sizes[0])
+            states.append(self.take_cache(*sizes) if kind == "rows" else self.vision.pool if self.vision else self.pool)
+        if key.function in ("encode", "prefill", "decode"):  # the light ones are quick to build when needed
+            function = getattr(self.vision if key.function == "encode" else self.decoder, key.function)
+            self.graphs.run(function, *trees.zeros(key.arguments), states=tuple(states))
+        if key.states and key.states[0][0] == "rows":
+            self.return_cache(states[0])
 
     def clear(self) -> None:
         self.graphs.drop(lambda graph: True)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import inspect
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +13,7 @@ from .. import patches
 from ..compat import Module
 from ..errors import OptimumExtError, Uncovered
 from ..graphs import trees
+from ..graphs.runtime import by_name
 from ..options import PatchOptions
 from ..parallel import group
 from ..patches import record
@@ -38,8 +38,10 @@ _SETTLED_KEYWORDS = (
 )  # fmt: skip
 
 
-def install(model: Module) -> None:
-    record.override(model, "generate", generate)
+class Generating(Engine):
+    @staticmethod
+    def install(model: Module) -> None:
+        record.override(model, "generate", generate)
 
 
 def take_habana_keywords(kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -68,11 +70,11 @@ def _kernel_options(model: Module, extras: dict[str, Any]) -> Iterator[None]:
 
 
 def generate(model: Module, *args: Any, **kwargs: Any) -> Any:
-    kwargs.update(zip(list(inspect.signature(type(model).generate).parameters)[1:], args, strict=False))
+    kwargs = by_name(model, "generate", args, kwargs)
     if kwargs.get("inputs") is not None:
         kwargs["input_ids"] = kwargs.pop("inputs")
     extras = take_habana_keywords(kwargs)
-    engine = Engine.of(model)
+    engine = Generating.of(model)
     with engine.exclusive(), _kernel_options(model, extras):
         try:
             if engine.obstacle or model.training:

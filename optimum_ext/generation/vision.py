@@ -72,6 +72,7 @@ class Vision:
                     inputs["mask"] = additive(keep[:, None, None], dtype)
             places = (torch.tensor(slots)[:, None] * self.tokens + torch.arange(self.tokens)).flatten()
             self.graphs.run(self.encode, inputs, places, states=(self.pool,))
+            self.graphs.backend.step()
             self.encoded += count
 
     def encode(self, pool: dict[str, Tensor], inputs: dict[str, Tensor], places: Tensor) -> None:

@@ -1,11 +1,10 @@
 """One bounded cache of graphs, for every back end."""
 
-import contextlib
 import hashlib
 import types
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch import Tensor
 from .. import backends
 from ..compat import Module
 from . import snapshot, trees
+from .packaged import PackagedGraph
 from .trees import Form
 
 
@@ -32,23 +32,6 @@ class Key:
     arguments: Form  # shapes, dtypes and every Python value
     states: tuple[tuple[Any, ...], ...]
     settings: str  # a digest of the model's
-
-
-@contextlib.contextmanager
-def swapped(model: Module, weights: dict[str, Tensor]) -> Iterator[None]:
-    """Let `model` compute with other tensors in place of the named weights."""
-    earlier = []
-    try:
-        for path, tensor in weights.items():
-            parent, _, name = path.rpartition(".")
-            owner = model.get_submodule(parent)
-            table = owner._parameters if name in owner._parameters else owner._buffers
-            earlier.append((table, name, table[name]))
-            table[name] = tensor
-        yield
-    finally:
-        for table, name, tensor in earlier:
-            table[name] = tensor
 
 
 class Buffers:
@@ -81,7 +64,7 @@ class CapturedGraph:
         self.buffers.fill(inputs, cache.epoch)
         if self.captured is None:
             own = self.buffers.tensors
-            with swapped(cache.model, dict(zip(cache.snapshot.adapters, own[count:], strict=True))):
+            with snapshot.swapped(cache.model, dict(zip(cache.snapshot.adapters, own[count:], strict=True))):
                 arguments = [*(state.tensors for state in states), *trees.join(self.form, own)]
                 self.captured = cache.backend.capture(lambda: self.function(*arguments))
             result, self.captured.first = self.captured.first, None
@@ -119,9 +102,10 @@ class CompiledGraph:
 
 
 class GraphCache:
-    def __init__(self, model: Module, device: torch.device, mode: str, limit: int) -> None:
+    def __init__(self, model: Module, device: torch.device, mode: str, limit: int, exportable: bool = True) -> None:
         self.model, self.device, self.mode, self.limit = model, device, mode, limit
         self.backend = backends.of(device)
+        self.packaged = mode == "compile" and exportable and self.backend.saves == "packages"
         self.graphs: OrderedDict[tuple[Any, ...], Any] = OrderedDict()
         self.built = self.replays = self.evictions = 0
         self.epoch = 0  # raise it to have every input copied again
@@ -157,11 +141,11 @@ class GraphCache:
         """Call `function(*state tensors, *arguments)` through a graph. Arguments may be on the host.
 
         A `light` function is worth capturing but not compiling. The results are the caller's own.
+        With no graph, a lazy device holds the work until the back end's next `step`.
         """
         device = torch.device("cpu") if to_host else self.device
         if eager or self.mode == "off" or self.snapshot.obstacle or (light and self.mode == "compile"):
             result = function(*(state.tensors for state in states), *trees.moved(arguments, self.device))
-            self.backend.step()
             return trees.moved(result, device) if to_host else result
 
         inputs: list[Tensor] = []
@@ -172,16 +156,24 @@ class GraphCache:
             self.graphs.move_to_end(place)
             self.replays += 1
             return graph(inputs, states, device)
+        self._make_room()
+        graph = self._new(function, key, states)
+        result = graph(inputs, states, device)
+        self.add(place, graph)
+        self.built += 1
+        return result
+
+    def _make_room(self) -> None:
         while len(self.graphs) >= self.limit:
             self.graphs.popitem(last=False)[1].release()
             self.evictions += 1
-        graph = self._new(function, key, states)
-        result = graph(inputs, states, device)
-        self.graphs[place] = graph
-        self.built += 1
-        return result
+
+    def add(self, place: tuple[Any, ...], graph: Any) -> None:
+        if place not in self.graphs:
+            self._make_room()
+            self.graphs[place] = graph
 
     def _new(self, function: Callable[..., Any], key: Key, states: tuple[State, ...]) -> Any:
         if self.mode == "capture":
             return CapturedGraph(self, function, key.arguments, states)
-        return CompiledGraph(self, function, key.arguments)
+        return (PackagedGraph if self.packaged else CompiledGraph)(self, function, key.arguments)

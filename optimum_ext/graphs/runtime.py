@@ -1,6 +1,7 @@
 """What an optimized model carries between calls: its graphs, a lock, and counts for `report`."""
 
 import contextlib
+import inspect
 import threading
 from collections import Counter
 from collections.abc import Iterator
@@ -13,7 +14,8 @@ from ..compat import Module
 from ..errors import warn
 from ..options import RunOptions
 from ..patches import record
-from .cache import GraphCache
+from . import trees
+from .cache import GraphCache, Key
 
 _building = threading.Lock()
 R = TypeVar("R", bound="Runtime")
@@ -23,17 +25,36 @@ def device_of(model: Module) -> torch.device:
     return next(model.parameters()).device
 
 
+def by_name(owner: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments as keywords."""
+    names = list(inspect.signature(getattr(owner, method)).parameters)
+    return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
 class Runtime:
     def __init__(self, model: Module, options: RunOptions) -> None:
         self.model, self.options, self.device = model, options, device_of(model)
         self.backend = backends.of(self.device)
         mode = "off" if options.measuring else self.backend.graph_mode(options.graphs)
-        self.graphs = GraphCache(model, self.device, mode, options.max_graphs)
+        self.graphs = GraphCache(model, self.device, mode, options.max_graphs, options.exportable)
         self.bucketed = mode != "off" or self.backend.lazy  # whether a new shape is expensive
         self.padded = self.bucketed and not options.measuring
         self.lock = threading.RLock()
         self.fast_calls = 0
         self.stock_calls: Counter[str] = Counter()
+
+    @staticmethod
+    def install(model: Module) -> None:
+        """Route the model's calls here."""
+        raise NotImplementedError
+
+    @classmethod
+    def attach(cls, model: Module, options: RunOptions) -> None:
+        cls.install(model)
+        state = record.record_of(model)
+        if state.run_options != options:  # pipelines that share a model keep its graphs
+            state.kind, state.run_options, state.runtime = cls, options, None
+        cls.of(model)
 
     @classmethod
     def of(cls: type[R], model: Module) -> R:
@@ -57,6 +78,10 @@ class Runtime:
         if self.graphs.mode != "off" and self.graphs.snapshot.obstacle:
             self.note_slow_path(f"{self.graphs.snapshot.obstacle}, so it runs without graphs")
         return changed
+
+    def warm_up(self, key: Key) -> None:
+        """Build the graph for `key` from inputs that are all zero."""
+        self.graphs.run(getattr(self, key.function), *trees.zeros(key.arguments))
 
     def note_slow_path(self, reason: str) -> None:
         if reason not in self.stock_calls:

@@ -1,5 +1,7 @@
 """Everything about a model that a graph freezes, read again before each call so that changes are noticed."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -91,3 +93,20 @@ def take(model: Module) -> Snapshot:
             settings.append(patched.options)
     marks = [tuple(map(mark, group.values())) for group in (weights, adapters)]
     return Snapshot(tuple(settings), weights, adapters, marks[0], marks[1], obstacle)
+
+
+@contextlib.contextmanager
+def swapped(model: Module, weights: dict[str, Tensor]) -> Iterator[None]:
+    """Let `model` compute with other tensors in place of the named weights."""
+    earlier = []
+    try:
+        for path, tensor in weights.items():
+            parent, _, name = path.rpartition(".")
+            owner = model.get_submodule(parent)
+            table = owner._parameters if name in owner._parameters else owner._buffers
+            earlier.append((table, name, table[name]))
+            table[name] = tensor
+        yield
+    finally:
+        for table, name, tensor in earlier:
+            table[name] = tensor

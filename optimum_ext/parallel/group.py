@@ -23,6 +23,11 @@ def rank() -> int:
     return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
 
 
+def part(count: int, index: int, parts: int) -> range:
+    """One of `parts` consecutive shares of `count` things, as even as can be."""
+    return range(-(-count * index // parts), -(-count * (index + 1) // parts))
+
+
 def under_deepspeed() -> bool:
     return "CROSS_RANK" in os.environ  # only its launcher sets this
 

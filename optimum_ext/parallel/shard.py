@@ -13,19 +13,15 @@ from ..patches.rule import Shard
 from . import group
 
 
-def _part(count: int, index: int, parts: int) -> range:
-    return range(-(-count * index // parts), -(-count * (index + 1) // parts))
-
-
 def share(heads: int, kv_heads: int, rank: int, ranks: int) -> tuple[range, range]:
     """A rank's query heads and key heads. With fewer key heads than ranks, several ranks hold a copy of each."""
     each = heads // kv_heads
     if kv_heads >= ranks:
-        keys = _part(kv_heads, rank, ranks)
+        keys = group.part(kv_heads, rank, ranks)
         return range(keys.start * each, keys.stop * each), keys
-    key = next(key for key in range(kv_heads) if rank in _part(ranks, key, kv_heads))
-    holders = _part(ranks, key, kv_heads)
-    own = _part(each, rank - holders.start, len(holders))
+    key = next(key for key in range(kv_heads) if rank in group.part(ranks, key, kv_heads))
+    holders = group.part(ranks, key, kv_heads)
+    own = group.part(each, rank - holders.start, len(holders))
     return range(key * each + own.start, key * each + own.stop), range(key, key + 1)
 
 

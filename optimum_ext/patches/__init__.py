@@ -9,11 +9,14 @@ from ..compat import Module
 from ..errors import OptimumExtError
 from ..layers.attention import kernels
 from ..options import PatchOptions
-from . import clip, decoder, record, unet
+from . import clip, decoder, flux, record, unet
 from .rule import Rule, Shard
 
-FAMILIES = "CLIP, SigLIP, LLaVA, LLaVA-NeXT, LLaVA-OneVision, SmolVLM, Idefics3, Llama, Mistral, Qwen2 and the UNet"
-_RULES = {**clip.RULES, **decoder.RULES, **unet.RULES}
+FAMILIES = (
+    "CLIP, SigLIP, LLaVA, LLaVA-NeXT, LLaVA-OneVision, SmolVLM, Idefics3, Llama, Mistral, Qwen2, Stable Diffusion, "
+    "SDXL, Sana and Flux"
+)
+_RULES = {**clip.RULES, **decoder.RULES, **unet.RULES, **flux.RULES}
 SHARDS: dict[str, tuple[Shard, ...]] = {**clip.SHARDS, **decoder.SHARDS, **unet.SHARDS}
 _LIBRARIES = ("transformers.", "diffusers.", "optimum.habana.")
 
@@ -90,6 +93,8 @@ def unpatch(target: Any) -> None:
     check_not_final(target, "unpatch")
     for _, module in named_modules(target):
         record.undo(module)
+    for owner in (target, getattr(target, "scheduler", target)):
+        record.undo(owner)
 
 
 def patch_from_now_on(options: PatchOptions) -> None:

@@ -15,6 +15,8 @@ ATTRIBUTE = "_optimum_ext"
 class Record:
     options: PatchOptions | None = None  # set on patched layers
     replaced: dict[str, Any] = field(default_factory=dict)  # attribute: the instance's earlier value, or None
+    context: Any = None  # cross-attention keys and values, while a denoiser lends them
+    kind: Any = None  # the class of `runtime`
     run_options: RunOptions | None = None  # set on optimized models, like the rest
     runtime: Any = None
     sharded: bool = False

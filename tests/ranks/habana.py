@@ -19,9 +19,13 @@ torch.set_grad_enabled(False)
 torch.manual_seed(0)
 stock, llava = samples.clip(), samples.vlm("llava")
 mask = torch.tensor([[1] * 9, [1] * 6 + [0] * 3])
-inputs = {"input_ids": torch.arange(3, 21).view(2, 9), "attention_mask": mask, "pixel_values": torch.randn(2, 3, 16, 16)}
+inputs = {
+    "input_ids": torch.arange(3, 21).view(2, 9),
+    "attention_mask": mask,
+    "pixel_values": torch.randn(2, 3, 16, 16),
+}
 question = samples.vlm_inputs(llava, [(5, [(16, 16)])])
-expected, expected_logits = stock(**inputs), llava(**question).logits
+expected, expected_states = stock(**inputs), llava.model(**question)[0]
 
 sys.modules["torchvision"] = mock.MagicMock(__spec__=mock.MagicMock())  # it does not import beside torch's CPU build
 from optimum.habana.transformers.modeling_utils import adapt_transformers_to_gaudi  # noqa: E402
@@ -54,7 +58,8 @@ for fused in (True, False):
 assert vision_error(optimum_ext.unpatch(optimum_ext.patch(theirs))) > 0.3
 
 model = optimum_ext.patch(rebuilt(transformers.models.llava.modeling_llava.LlavaForConditionalGeneration, llava))
-assert error(model.to("hpu")(**moved(question, "hpu")).logits, expected_logits) < 1e-5
+# Its LLaVA skips the output head on this version of transformers, so its "logits" are the last hidden states.
+assert error(model.to("hpu")(**moved(question, "hpu")).logits, expected_states) < 1e-5
 with pytest.raises(optimum_ext.OptimumExtError, match="optimum-habana's"):
     optimum_ext.optimize(model)
 print("passed")

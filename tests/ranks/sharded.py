@@ -25,7 +25,11 @@ def language_models():
     tied = {"tie_word_embeddings": True}
     models = [
         samples.vlm("llava_next", tied, **tied),  # 4 vision heads; 8 query and 2 key heads
-        samples.vlm("idefics3", {"hidden_size": 54, "num_attention_heads": 9, "num_key_value_heads": 3}, {"num_attention_heads": 2}),
+        samples.vlm(
+            "idefics3",
+            {"hidden_size": 54, "num_attention_heads": 9, "num_key_value_heads": 3},
+            {"num_attention_heads": 2},
+        ),
         samples.vlm("llava_onevision", {"num_key_value_heads": 8}),
     ]
     for stock in models:
@@ -64,7 +68,10 @@ def shares_and_all_reduces():
 
 def encoders():
     stock = samples.clip()  # 3 text heads and 4 vision heads; MLP widths 70 and 37
-    inputs = {"input_ids": torch.arange(3, 21).view(2, 9), "pixel_values": torch.linspace(-1, 1, 1536).view(2, 3, 16, 16)}
+    inputs = {
+        "input_ids": torch.arange(3, 21).view(2, 9),
+        "pixel_values": torch.linspace(-1, 1, 1536).view(2, 3, 16, 16),
+    }
     fast = sharded(stock)
     assert error(fast(**inputs).logits_per_image, stock(**inputs).logits_per_image) < 1e-5
     assert ("text_model.encoder.layers.0.self_attn" in optimum_ext.report(fast).left) == (RANKS > 3)

@@ -1,0 +1,66 @@
+"""Huawei Ascend, through `torch_npu`."""
+
+import functools
+import importlib.util
+
+import torch
+from torch import Tensor
+
+from ..errors import OptimumExtError
+from .base import Backend, masked_value
+
+_MOST_HEADS, _LARGEST_HEAD = 256, 768
+_TOP_LEFT_CAUSAL = 2  # a `sparse_mode`
+
+
+@functools.cache
+def _triangle(device: torch.device) -> Tensor:
+    """The causal modes take this one mask at any length, and without it attend to everything."""
+    with torch.inference_mode(False):
+        return torch.ones(2048, 2048, dtype=torch.bool).triu(1).to(device)
+
+
+class Npu(Backend):
+    name = "npu"
+    collectives = "hccl"
+
+    def expected(self) -> bool:
+        if importlib.util.find_spec("torch_npu") is None:
+            return False
+        import torch_npu  # noqa: F401
+
+        return super().expected()
+
+    def graph_mode(self, asked: str) -> str:
+        if asked == "compile":
+            raise OptimumExtError("graphs='compile' is not supported on Ascend. Use graphs='auto'.")
+        return super().graph_mode(asked)
+
+    def kernel_mask(self, mask: Tensor, query: Tensor, plain: bool) -> tuple[Tensor, Tensor | None]:
+        if plain:
+            return mask == 0, None
+        if mask.dtype != torch.bool:
+            return self.finite_mask(mask, query.dtype)
+        open_rows = mask.any(-1, keepdim=True)  # the kernel loses accuracy on a row with no key, so open those
+        return mask | ~open_rows, open_rows
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: float | None,
+        softmax_mode: str = "None", recompute: bool | None = None,
+    ) -> Tensor:  # fmt: skip
+        import torch_npu
+
+        batch, heads, length, size = q.shape
+        if heads > _MOST_HEADS or size > _LARGEST_HEAD or k.shape != v.shape:
+            return super().attention(q, k, v, mask, dropout, causal, scale)
+        scale = size**-0.5 if scale is None else scale  # the kernel's own default is 1
+        barred, bias = _triangle(q.device) if causal else None, None
+        if mask is not None and mask.dtype == torch.bool:  # True bars, and no axis but the heads' is broadcast
+            barred = (~mask).expand(batch, -1, length, -1).contiguous()
+        elif mask is not None:  # a bias is added before scaling
+            lowest = 2 * masked_value(q.dtype)
+            bias = (mask.float() / scale).clamp(min=lowest).to(q.dtype).expand(batch, heads, length, -1).contiguous()
+        return torch_npu.npu_fusion_attention(
+            q, k, v, heads, "BNSD", pse=bias, atten_mask=barred, scale=scale, keep_prob=1 - dropout,
+            sparse_mode=_TOP_LEFT_CAUSAL if causal else 0,
+        )[0]  # fmt: skip

@@ -1,0 +1,68 @@
+"""Published configurations with random weights, for timing without a download."""
+
+from collections.abc import Callable
+from typing import Any
+
+import diffusers as D
+import torch
+import transformers as T
+from accelerate import init_empty_weights
+
+from .. import samples
+from ..compat import Module
+
+_CLIP_L = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
+_CLIP_G = {"hidden_size": 1280, "intermediate_size": 5120, "num_hidden_layers": 32, "num_attention_heads": 20}
+_VIT_L_336 = {
+    "hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "num_attention_heads": 16,
+    "image_size": 336, "patch_size": 14,
+}  # fmt: skip
+_SDXL_UNET = {
+    "sample_size": 128, "block_out_channels": (320, 640, 1280), "transformer_layers_per_block": (1, 2, 10),
+    "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
+    "up_block_types": ("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"), "attention_head_dim": (5, 10, 20),
+    "cross_attention_dim": 2048, "use_linear_projection": True, "addition_embed_type": "text_time",
+    "addition_time_embed_dim": 256, "projection_class_embeddings_input_dim": 2816,
+}  # fmt: skip
+
+
+def _filled(build: Callable[[], Module], dtype: torch.dtype) -> Module:
+    """Billions of fresh random numbers take minutes, so weights are cut from one pool, the same every time."""
+    with init_empty_weights():
+        model = build()
+    generator = torch.Generator().manual_seed(0)
+    pool = torch.randn(1_000_003, generator=generator)
+    for module in model.modules():
+        for name, empty in list(module.named_parameters(recurse=False)):
+            values = pool.roll(int(torch.randint(len(pool), (), generator=generator)))[: empty.numel()]
+            values = values * empty[0].numel() ** -0.5 if empty.ndim > 1 else values * 0.02 + (name == "weight")
+            values = values.to(dtype).repeat(-(-empty.numel() // len(values)))[: empty.numel()]
+            setattr(module, name, torch.nn.Parameter(values.view(empty.shape).clone()))
+    return model.eval()
+
+
+def clip(dtype: torch.dtype) -> Module:
+    """ViT-L/14-336."""
+    config = T.CLIPConfig(text_config=dict(_CLIP_L), vision_config=dict(_VIT_L_336), projection_dim=768)
+    return _filled(lambda: T.CLIPModel(config), dtype)
+
+
+def llava_next_mistral(dtype: torch.dtype) -> Module:
+    text = T.MistralConfig(vocab_size=32064, sliding_window=None, rope_theta=1e6, max_position_embeddings=32768)
+    config = T.LlavaNextConfig(vision_config=T.CLIPVisionConfig(**_VIT_L_336), text_config=text)
+    return _filled(lambda: T.LlavaNextForConditionalGeneration(config), dtype)
+
+
+def stable_diffusion(dtype: torch.dtype, xl: bool = False) -> Any:
+    """SD 1.5, or SDXL."""
+    blocks = {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
+    vae = _filled(lambda: D.AutoencoderKL(block_out_channels=(128, 256, 512, 512), layers_per_block=2, **blocks), dtype)
+    unet = _filled(
+        lambda: D.UNet2DConditionModel(**(_SDXL_UNET if xl else {"sample_size": 64, "cross_attention_dim": 768})), dtype
+    )
+    text = _filled(lambda: T.CLIPTextModel(T.CLIPTextConfig(**_CLIP_L)), dtype)
+    words, scheduler = samples.tokenizer(model_max_length=77), samples.scheduler()
+    if not xl:
+        return D.StableDiffusionPipeline(vae, text, words, unet, scheduler, None, None, requires_safety_checker=False)
+    large = _filled(lambda: T.CLIPTextModelWithProjection(T.CLIPTextConfig(**_CLIP_G, projection_dim=1280)), dtype)
+    return D.StableDiffusionXLPipeline(vae, text, large, words, words, unet, scheduler, add_watermarker=False)

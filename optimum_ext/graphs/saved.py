@@ -1,0 +1,139 @@
+"""`save_graphs` and `load_graphs`: AOTInductor packages, or Gaudi's recipes with the shapes to warm up."""
+
+import dataclasses
+import importlib.metadata
+import shutil
+from pathlib import Path
+from typing import Any
+
+from .. import files, patches
+from ..errors import OptimumExtError
+from ..parallel import group
+from ..patches import record
+from . import manifest
+from .cache import Key
+from .packaged import PackagedGraph
+from .runtime import Runtime
+
+_LIBRARIES = ("optimum-ext", "torch", "transformers", "diffusers", "habana-torch-plugin")
+_NOT_ARCHITECTURE = ("transformers_version", "dtype", "torch_dtype", "architectures", "name_or_path")
+
+
+def _runtimes(target: Any) -> dict[str, Runtime]:
+    records = {name: record.find(module) for name, module in patches.named_modules(target)}
+    modules = dict(patches.named_modules(target))
+    found = {name: state.kind.of(modules[name]) for name, state in records.items() if state and state.kind}
+    if not found:
+        raise OptimumExtError("Graphs belong to an optimized model. Call optimize first.")
+    for runtime in found.values():
+        with runtime.exclusive():
+            runtime.refresh()
+        if runtime.backend.saves == "packages" and not runtime.graphs.packaged:
+            raise OptimumExtError(
+                f"On {runtime.backend.name}, saved graphs need graphs='compile' and a model neither sharded nor FP8."
+            )
+        if runtime.backend.saves is None:
+            raise OptimumExtError(f"Graphs cannot be saved on {runtime.backend.name}.")
+    return found
+
+
+def _architecture(config: Any) -> Any:
+    config = config.to_dict() if hasattr(config, "to_dict") else config
+    if not isinstance(config, dict):
+        return config
+    return {str(k): _architecture(v) for k, v in config.items() if str(k)[0] != "_" and k not in _NOT_ARCHITECTURE}
+
+
+def _versions() -> dict[str, str]:
+    found = ((name, next(iter(importlib.metadata.distributions(name=name)), None)) for name in _LIBRARIES)
+    return {f"{name} version": package.version for name, package in found if package}
+
+
+def _conditions(target: Any, runtimes: dict[str, Runtime]) -> dict[str, Any]:
+    """What must be the same for saved graphs to be right, most telling first."""
+    main, first = patches.main_model(target), next(iter(runtimes.values()))
+    fp8 = (state := record.find(main)) and state.quantization
+    models = patches.components(target)
+    return {
+        "architecture": {
+            name: f"{type(model).__name__} {manifest.digest(_architecture(getattr(model, 'config', None)))[:12]}"
+            for name, model in models.items()
+        },
+        "dtype": str(next(main.parameters()).dtype),
+        "device": first.backend.generation(),
+        "mode": first.backend.mode(first.graphs.mode),
+        "ranks": first.options.ranks,
+        "quantization": f"{fp8.config.settings['mode']} {fp8.config.method}" if fp8 else None,
+        **_versions(),
+        "adapters or attention options": manifest.digest([runtime.graphs.settings for runtime in runtimes.values()])[
+            :12
+        ],
+    }
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+
+
+def save(target: Any, folder: Path) -> None:
+    runtimes = _runtimes(target)
+    first = next(iter(runtimes.values()))
+    manifest.check_writable(folder)
+    recipes = {}
+    if first.backend.saves == "recipes":
+        first.backend.synchronize()
+        if first.options.ranks > 1:
+            group.gather(None)  # ranks share the cache, and all must have finished writing to it
+        cache = first.backend.recipe_cache()
+        paths = [path for path in sorted(cache.rglob("*")) if path.is_file()]
+        recipes = {str(path.relative_to(cache)): manifest.store(path, folder) for path in paths}
+    graphs = []
+    for name, runtime in runtimes.items():
+        with runtime.lock:
+            for (key, *_), graph in runtime.graphs.graphs.items():
+                graphs.append({"module": name, "key": dataclasses.asdict(key)})
+                if isinstance(graph, PackagedGraph):
+                    graphs[-1] |= {"file": manifest.store(graph.path, folder), "result": graph.result}
+    if not graphs and not recipes:
+        raise OptimumExtError("There are no graphs to save. Run the model first.")
+    own = {"conditions": _conditions(target, runtimes), "graphs": graphs, "recipes": recipes}
+    if first.options.ranks == 1:
+        manifest.write(folder, [own])
+        return
+    ranks = group.gather(own)
+    if group.rank() == 0:
+        manifest.write(folder, ranks)
+    group.gather(None)
+
+
+def load(target: Any, folder: Path) -> None:
+    runtimes, ranks = _runtimes(target), manifest.read(folder)
+    first = next(iter(runtimes.values()))
+    own = ranks[group.rank() if len(ranks) == first.options.ranks > 1 else 0]
+    for name, value in _conditions(target, runtimes).items():
+        if (saved := own["conditions"].get(name)) != value:
+            raise OptimumExtError(
+                f"The graphs in {folder} do not fit: {name} was {saved} and is {value}. Compile and save them again."
+            )
+    for stored in [*own["recipes"].values(), *(graph["file"] for graph in own["graphs"] if "file" in graph)]:
+        manifest.verified(folder, stored)
+    for name, runtime in runtimes.items():
+        if (count := sum(graph["module"] == name for graph in own["graphs"])) > runtime.options.max_graphs:
+            raise OptimumExtError(f"{folder} holds {count} graphs for one model. Raise max_graphs to that.")
+
+    if own["recipes"]:
+        cache = first.backend.recipe_cache().resolve()
+        for name, stored in own["recipes"].items():
+            if not (cache / name).resolve().is_relative_to(cache):
+                raise OptimumExtError(f"{folder / manifest.NAME} names a recipe outside the cache: {name}.")
+            with files.replacing(cache / name) as scratch:
+                shutil.copyfile(folder / stored, scratch)
+    for entry in own["graphs"]:
+        runtime, key = runtimes[entry["module"]], Key(**{name: _tuples(v) for name, v in entry["key"].items()})
+        with runtime.exclusive():
+            if "file" in entry:
+                graph = PackagedGraph(runtime.graphs, None, key.arguments, _tuples(entry["result"]))
+                shutil.copyfile(folder / entry["file"], graph.path)
+                runtime.graphs.add((key,), graph)
+            elif key.settings == runtime.graphs.settings:
+                runtime.warm_up(key)
