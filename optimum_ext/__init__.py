@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 from .errors import OptimumExtError
 
 if TYPE_CHECKING:
-    from .api import finish_measurement, load_graphs, optimize, patch, report, save_graphs, unpatch
+    from .api import finish_measurement, generate_many, load_graphs, optimize, patch, report, save_graphs, unpatch
 
 __version__ = "0.1.0"
 __all__ = [
     "OptimumExtError",
     "finish_measurement",
+    "generate_many",
     "load_graphs",
     "optimize",
     "patch",

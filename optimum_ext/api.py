@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,11 +12,12 @@ from . import backends, encoding, patches, quantization
 from .compat import Module
 from .diffusion import network, pipeline
 from .errors import OptimumExtError
-from .generation import engine, loop
+from .generation import engine, loop, many
 from .graphs import saved
 from .options import MAX_GRAPHS, PatchOptions, RunOptions
 from .parallel import group, shard
 from .patches import dense
+from .patches.moving import move
 from .reporting import Report, describe
 
 T = TypeVar("T")
@@ -84,7 +86,7 @@ def optimize(
         shard.apply(whole, place, dtype)
     for model in models:
         engine.add_cache_writers(model)
-        _move(model.eval(), place, dtype)
+        move(model.eval(), place, dtype)
     if fp8:
         group.join(place)
         fp8.apply()
@@ -96,6 +98,16 @@ def optimize(
         pipeline.install(whole)
     backend.step()
     return target
+
+
+def generate_many(
+    model: Any, requests: Iterable[Mapping[str, Any]], *, batch_size: int = 8, **generate_options: Any
+) -> Iterator[tuple[int, torch.Tensor]]:
+    """Answer single-row processor outputs in a batch that is kept full. Yields (index, new token ids) as each ends.
+
+    A request may carry its own `max_new_tokens`. Requests are read only when a row is free.
+    """
+    return many.generate_many(_unwrapped(model), requests, batch_size, generate_options)
 
 
 def finish_measurement(target: Any) -> list[Path]:
@@ -124,27 +136,6 @@ def report(target: Any) -> Report:
 def _unwrapped(target: Any) -> Any:
     """The model inside a PEFT wrapper, which is the one whose `generate` runs."""
     return target.get_base_model() if hasattr(target, "get_base_model") else target
-
-
-def _move(model: Module, device: torch.device, dtype: torch.dtype) -> None:
-    """Cast as `from_pretrained` would: computed buffers, such as rotary frequencies, keep their precision."""
-    for module in model.modules():
-        stored = [buffer for name, buffer in module._buffers.items() if name not in module._non_persistent_buffers_set]
-        for tensor in (*module._parameters.values(), *stored):
-            if tensor is not None and tensor.is_floating_point() and tensor.dtype != dtype:
-                tensor.data = tensor.data.to(dtype)
-    tied = _ties(model)
-    model.to(device)
-    for (owner, name), (first_owner, first_name) in tied:  # a move to another kind of device can cut them
-        setattr(owner, name, getattr(first_owner, first_name))
-
-
-def _ties(model: Module) -> list[tuple[tuple[Module, str], tuple[Module, str]]]:
-    first: dict[int, tuple[Module, str]] = {}
-    places = [
-        (id(p), (module, name)) for module in model.modules() for name, p in module.named_parameters(recurse=False)
-    ]
-    return [(place, first[key]) for key, place in places if first.setdefault(key, place) is not place]
 
 
 def _install_runtimes(model: Module, options: RunOptions) -> None:

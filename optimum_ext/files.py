@@ -38,6 +38,15 @@ def read_text(path: Pathlike, what: str) -> str:
     return text
 
 
+def read_lines(path: Pathlike, what: str) -> list[str]:
+    """The lines that are not blank."""
+    with open_text(path, what) as file:
+        lines = [text for line in file if (text := line.strip())]
+    if not lines:
+        raise OptimumExtError(f"The {what} {path} is empty.")
+    return lines
+
+
 def read_json(path: Pathlike, what: str) -> dict[str, Any]:
     try:
         content = json.loads(read_text(path, what))

@@ -46,7 +46,7 @@ def expand(sources: list[str]) -> list[str]:
     return found
 
 
-def _read(source: str) -> bytes:
+def read(source: str) -> bytes:
     try:
         if is_url(source):
             address = urllib.parse.quote(source, safe="%/:=&?~#+!$,;'@()*[]")
@@ -66,7 +66,10 @@ def _read(source: str) -> bytes:
 
 
 def load(source: str | Path) -> Image.Image:
-    data = _read(str(source))
+    return decode(read(str(source)), source)
+
+
+def decode(data: bytes, source: str | Path) -> Image.Image:
     too_large = OptimumExtError(f"The picture {source} has more than {MAX_PIXELS:,} pixels. Scale it down.")
     try:
         image = Image.open(io.BytesIO(data))

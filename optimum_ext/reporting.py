@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from . import backends, patches
+from .generation.engine import Engine
 from .graphs.runtime import device_of
 from .parallel import group
 from .patches import record
@@ -27,6 +28,10 @@ class Report:
     replays: int = 0
     evictions: int = 0
     fast_calls: int = 0
+    decode_steps: int = 0
+    tiles_encoded: int = 0
+    tokens_reused: int = 0  # of prompts, from the prefix cache
+    prefix_bytes: int = 0
     slow_calls: dict[str, int] = field(default_factory=dict)  # why: calls
 
     def __str__(self) -> str:
@@ -74,4 +79,8 @@ def describe(target: Any) -> Report:
             report.evictions += graphs.evictions
             report.fast_calls += runtime.fast_calls
             report.slow_calls = dict(Counter(report.slow_calls) + runtime.stock_calls)
+            if isinstance(runtime, Engine) and not runtime.obstacle:
+                report.decode_steps, report.tokens_reused = runtime.steps, runtime.reused
+                report.tiles_encoded = runtime.vision.encoded if runtime.vision else 0
+                report.prefix_bytes = runtime.prefixes.bytes + (runtime.vision.kept_bytes if runtime.vision else 0)
     return report

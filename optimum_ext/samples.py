@@ -158,7 +158,9 @@ def text_encoder(kind: Any = None, width: int = 48, seed: int = 0) -> Module:
 
 
 def scheduler() -> Any:
-    return D.DDIMScheduler(1000, 0.00085, 0.012, "scaled_linear", clip_sample=False, steps_offset=1)
+    return D.DDIMScheduler(
+        beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear", clip_sample=False, steps_offset=1
+    )
 
 
 def stable_diffusion() -> Any:

@@ -1,6 +1,5 @@
 """Folders as the hub would hold them, with random weights."""
 
-
 import diffusers as D
 import torch
 import transformers as T
@@ -102,3 +101,14 @@ def load_ip_adapter(pipe):
     projection |= {"norm.weight": 1 + random(48), "norm.bias": random(48)}
     pipe.unet._load_ip_adapter_weights([{"image_proj": projection, "ip_adapter": weights}])
     pipe.unet.eval()
+
+
+def clip(folder):
+    from tokenizers import processors
+
+    samples.clip(eos_token_id=1, bos_token_id=None).save_pretrained(folder)
+    words = tokenizer()
+    words.backend_tokenizer.post_processor = processors.TemplateProcessing("$A <s>", special_tokens=[("<s>", 1)])
+    pictures = T.CLIPImageProcessor(size={"shortest_edge": 16}, crop_size={"height": 16, "width": 16})
+    T.CLIPProcessor(pictures, words).save_pretrained(folder)
+    return folder

@@ -12,12 +12,12 @@ from .hpu import Hpu
 from .npu import Npu
 
 _BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (Hpu(), Cuda(), Npu(), Cpu())}  # best first
-_OTHER = Backend()
+TORCH = Backend()
 
 
 def of(device: torch.device) -> Backend:
     """The back end for a tensor's device. Other devices, such as meta, get torch's own kernels."""
-    return _BACKENDS.get(device.type, _OTHER)
+    return _BACKENDS.get(device.type, TORCH)
 
 
 def choose(device: Any = "auto") -> torch.device:

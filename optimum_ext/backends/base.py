@@ -37,6 +37,8 @@ class Captured:
 class Backend:
     name = "other"
     accelerator = True
+    trains_in_fp16 = False
+    has_fp8 = False
     collectives = "gloo"
     default_dtype = torch.bfloat16
     steps_per_read = 8  # decode steps between looks at the stop flags
@@ -133,7 +135,7 @@ class Backend:
 
     def fp8_settings(self, method: str, given: dict[str, Any]) -> dict[str, Any]:
         """What the quantizer's config needs besides on this device. Refuses what the device cannot run."""
-        raise OptimumExtError(f"The FP8 quantizer runs on Gaudi and on CPUs, not on {self.name}. Unset QUANT_CONFIG.")
+        return {}
 
     def fp8_obstacle(self, kind: str, method: str) -> str | None:
         """Why a class of layer cannot take a scale method here."""

@@ -29,6 +29,7 @@ class Cpu(Backend):
     tile_batches = (1,)
     prefix_bytes = 256 << 20
     benchmark_side = 2048
+    has_fp8 = True
     saves = "packages"
     has_own_linear = True
 

@@ -14,6 +14,7 @@ _BEST_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBacken
 
 class Cuda(Backend):
     name = "cuda"
+    trains_in_fp16 = True
     collectives = "nccl"
     saves = "packages"
 

@@ -17,6 +17,7 @@ from .base import Backend, Captured, additive
 class Hpu(Backend):
     name = "hpu"
     collectives = "hccl"
+    has_fp8 = True
     saves = "recipes"
 
     @property
@@ -101,9 +102,6 @@ class Hpu(Backend):
         places = torch.arange(rows * length, device=q.device).view(rows, length).expand(q.shape[0], length)
         cos, sin = (table.reshape(1, 1, -1, size).to(q.dtype) for table in (cos, sin))
         return Rotary.apply(q, cos, sin, places), Rotary.apply(k, cos, sin, places)
-
-    def fp8_settings(self, method: str, given: dict[str, Any]) -> dict[str, Any]:
-        return {}
 
     def before_fp8(self) -> None:
         from habana_frameworks.torch.core import hpu_set_inference_env

@@ -22,6 +22,7 @@ def _triangle(device: torch.device) -> Tensor:
 
 class Npu(Backend):
     name = "npu"
+    trains_in_fp16 = True
     collectives = "hccl"
 
     def expected(self) -> bool:

@@ -23,6 +23,7 @@ class Setup:
     model: str | None = None  # the user's own, in place of the workload's
     repeats: int = 3
     compiled_stock: bool = False
+    training_flags: Any = None  # reads the flags of `train`, so that its defaults are the ones timed
 
     @property
     def device(self) -> torch.device:
@@ -59,6 +60,7 @@ class Workload:
     compilable: bool = False
     own_processes: bool = False  # each run is a new process that starts cold: one run a side, and no peak to read
     tolerance: float | None = None
+    close: Callable[[], None] = lambda: None
 
 
 class Arithmetic(torch.overrides.TorchFunctionMode):
@@ -137,6 +139,7 @@ def measure(name: str, workload: Workload, setup: Setup) -> list[dict[str, Any]]
     else:
         samples = [{side: runs[side]().seconds for side in sides} for _ in range(setup.repeats)]
     runs.clear()
+    workload.close()
 
     bandwidth, rate = limits(setup.device, setup.dtype)
     rows = []

@@ -1,5 +1,6 @@
 """The vision-language workloads."""
 
+import itertools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -85,6 +86,60 @@ def answer_bf16(setup: Setup) -> Workload:
         return run
 
     return Workload(build, {"first token": 0.8, "decode, a token": 0.8}, baseline="our fp32")
+
+
+def follow_up(setup: Setup) -> Workload:
+    """A new question about a picture that has been asked about. This is the one row that uses the prefix cache."""
+    prompter, picture = _prompter(setup), images.load(images.SAMPLE)
+
+    def question(number: int) -> dict[str, Any]:
+        return prompter.encode([f"{prompter.image_token}{number}. What colour are this animal's eyes?"], [[picture]], 1)
+
+    def build(side: str) -> Callable[[], Sample]:
+        model, numbers = _load(setup, side, prefix_cache=True), itertools.count()
+        if side == "ours":
+            model.generate(
+                **prompter.encode([f"{prompter.image_token}What is this?"], [[picture]], 4), max_new_tokens=4
+            )
+        return lambda: timed_answer(setup, model, side, question(next(numbers)), tokens=1)
+
+    return Workload(build, {"first token": 15.0})
+
+
+def many(setup: Setup) -> Workload:
+    """16 pictures of one tile each, in batches of 8, with answers of 8 to 128 tokens."""
+    prompter = _prompter(setup, **({} if setup.model else {"do_image_splitting": False}))
+    photograph, lengths = images.load(images.SAMPLE), [8, 128, 16, 32, 8, 64, 16, 8] * 2
+    pictures = [[photograph.rotate(10 * number)] for number in range(len(lengths))]
+    row = f"{sum(lengths)} tokens for {len(lengths)} pictures"
+
+    def build(side: str) -> Callable[[], Sample]:
+        model = _load(setup, side)
+        if side == "ours":
+            singles = [
+                {**prompter.encode([None], [own], n), "max_new_tokens": n}
+                for own, n in zip(pictures, lengths, strict=True)
+            ]
+        else:
+            batches = [
+                (at, prompter.encode([None] * 8, pictures[at : at + 8], 128)) for at in range(0, len(lengths), 8)
+            ]
+
+        def run() -> Sample:
+            started, options = setup.clock(), {"min_new_tokens": max(lengths), "do_sample": False}
+            if side == "ours":
+                answers = dict(api.generate_many(model, singles, batch_size=8, **options))
+            else:
+                answers = {}
+                for at, inputs in batches:
+                    longest = max(lengths[at : at + 8])
+                    tokens = model.generate(**moved(inputs, setup.device), max_new_tokens=longest, **options)
+                    answers |= {at + n: own[-longest:][: lengths[at + n]].cpu() for n, own in enumerate(tokens)}
+            return Sample(torch.cat([answers[n] for n in range(len(lengths))]), {row: setup.clock() - started})
+
+        return run
+
+    return Workload(build, {row: 1.5})
 
 
 def llava_7b(setup: Setup) -> Workload:

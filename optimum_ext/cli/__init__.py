@@ -10,9 +10,12 @@ from ..errors import OptimumExtError
 
 COMMANDS = {
     "image-to-text": "answer a question about pictures",
+    "clip": "rank labels for pictures, or embed pictures and texts",
     "text-to-image": "draw pictures from prompts",
+    "train": "fine-tune SDXL, or train a LoRA for SDXL or Sana",
     "spawn": "run a script on several cards",
     "fp8": "merge FP8 measurements, or check FP8 against bf16",
+    "doctor": "check this machine and its card against stock",
     "bench": "time this package beside stock",
 }
 

@@ -6,16 +6,20 @@ from argparse import ArgumentParser, Namespace
 
 from .. import files
 from ..errors import OptimumExtError
-from . import flags
+from . import flags, train
 
 FORMAT_VERSION = 1
 WORKLOADS = {  # name: the module of `bench` that holds it
     "answer": "language",
     "answer-bf16": "language",
+    "follow-up": "language",
+    "many": "language",
+    "clip": "encoding",
     "llava-7b": "language",
     "sd15": "drawing",
     "sdxl": "drawing",
     "saved-graphs": "drawing",
+    "train": "training",
 }
 _TOO_LARGE_FOR_A_CPU = ("llava-7b", "sdxl")
 
@@ -50,6 +54,7 @@ def run(args: Namespace) -> None:
         args.repeats,
         args.compiled_stock,
     )
+    setup.training_flags = train.parse
     versions = {name: importlib.metadata.version(name) for name in ("torch", "transformers", "diffusers")}
     device = f"{setup.device} ({backends.of(setup.device).card()}), {str(setup.dtype).removeprefix('torch.')}"
     print(f"{device}; {', '.join(f'{name} {version}' for name, version in versions.items())}\n", flush=True)

@@ -26,13 +26,7 @@ _TEXTS = ("prompts_2", "negative_prompts", "negative_prompts_2")
 
 def plan(args: Namespace) -> list[dict[str, Any]]:
     """Every image of the whole job, each with its seed and its texts under the pipeline's keywords."""
-    prompts = args.prompts
-    if args.prompts_file:
-        prompts = [
-            line.strip() for line in files.read_text(args.prompts_file, "prompts file").split("\n") if line.strip()
-        ]
-        if not prompts:
-            raise OptimumExtError(f"The prompts file {args.prompts_file} is empty.")
+    prompts = files.read_lines(args.prompts_file, "prompts file") if args.prompts_file else args.prompts
     columns = {"prompt": prompts}
     for flag in _TEXTS:
         if texts := getattr(args, flag):

@@ -38,19 +38,31 @@ def add_refused(parser: ArgumentParser, flags: dict[str, str]) -> None:
         group.add_argument(flag, nargs="*", action=_Refuse, help=f"not supported: {reason}", metavar="")
 
 
-def add_device_flags(parser: ArgumentParser) -> None:
+def add_device_flags(parser: ArgumentParser, graphs: bool = True) -> None:
+    """Training has no `graphs`, and takes only the first few."""
     add = parser.add_argument_group("device").add_argument
     add("--device", default="auto", help="auto (Gaudi, CUDA, Ascend, then the CPU), hpu, cuda, npu or cpu")
+    add("--use_flash_attention", action="store_true", help="always on, unless --no_flash_attention is given")
+    add("--no_flash_attention", action="store_true", help="plain matmul and softmax in place of fused attention")
+    add("--sdp_on_bf16", action="store_true", help="let torch's own math attention reduce in bf16")
+    add("--local_rank", type=int, help="passed by DeepSpeed's own launcher, which also sets LOCAL_RANK")
+    if not graphs:
+        return
     add("--bf16", action="store_true", help="hold the weights in bf16 instead of fp32")
     add("--graphs", choices=GRAPH_MODES, help="default: auto")
     add("--use_hpu_graphs", action="store_true", help="--graphs capture, and PT_HPU_LAZY_MODE=1 unless it is set")
     add("--torch_compile", action="store_true", help="--graphs compile, and PT_HPU_LAZY_MODE=0 unless it is set")
-    add("--use_flash_attention", action="store_true", help="always on, unless --no_flash_attention is given")
-    add("--no_flash_attention", action="store_true", help="plain matmul and softmax in place of fused attention")
     add("--flash_attention_recompute", action="store_true", help="FusedSDPA's memory-saving mode (Gaudi)")
     add("--flash_attention_fast_softmax", action="store_true", help="FusedSDPA's cheaper, coarser softmax (Gaudi)")
-    add("--local_rank", type=int, help="passed by DeepSpeed's own launcher, which also sets LOCAL_RANK")
-    add("--sdp_on_bf16", action="store_true", help="let torch's own math attention reduce in bf16")
+
+
+def set_precision(args: Namespace) -> None:
+    import torch
+
+    if args.sdp_on_bf16:
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # despite its home, it holds on every device
+    if getattr(args, "allow_tf32", False):
+        torch.set_float32_matmul_precision("high")
 
 
 def settle_mode(args: Namespace, fp8: bool = False, sharding: bool = True) -> None:
@@ -78,8 +90,7 @@ def optimize_options(args: Namespace) -> dict[str, Any]:
     from .. import backends
 
     mode = backends.of(backends.choose(args.device)).graph_mode(args.graphs)
-    if args.sdp_on_bf16:
-        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # despite its home, it holds on every device
+    set_precision(args)
     return {
         "device": args.device,
         "dtype": torch.bfloat16 if args.bf16 else torch.float32,

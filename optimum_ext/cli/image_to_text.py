@@ -1,9 +1,11 @@
 """Answer a question about pictures with a LLaVA-style model."""
 
 import json
+import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import Any
 
+from ..errors import OptimumExtError
 from . import flags
 from .flags import natural, positive
 
@@ -32,7 +34,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_model_arguments(parser)
     add = parser.add_argument
     add("--max_input_tokens", type=positive, help="pad prompts to this length; never truncates, and costs nothing")
-    add("--batch_size", type=positive, default=1, help="rows a call; fewer pictures are cycled, more are all answered")
+    add("--batch_size", type=positive, help="rows at a time (default: 1; with --output_file, 8)")
+    add("--input_file", help="JSON Lines with image, and optionally prompt, id and max_new_tokens")
+    add("--output_file", help="answer each row once, into this JSON Lines file; run again to finish after a kill")
     add("--warmup", type=natural, help="untimed passes (default: 3; with --n_iterations unset on a CPU, 0)")
     add("--n_iterations", type=positive, help="timed passes (default: 5; with --warmup unset on a CPU, 1)")
     add("--bucket_size", type=int, default=-1, help="if positive, pad shapes to multiples of this under graphs")
@@ -54,7 +58,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    flags.settle_mode(args)
-    from . import answering
+    if args.input_file and (args.image_path or not args.output_file):
+        raise OptimumExtError("--input_file needs --output_file, and takes the place of --image_path.")
+    if args.output_file and (args.warmup or args.n_iterations):
+        raise OptimumExtError("--output_file answers each row once, so it takes no --warmup or --n_iterations.")
+    args.batch_size = args.batch_size or (8 if args.output_file else 1)
+    flags.settle_mode(args, sharding=not args.output_file or "CROSS_RANK" in os.environ)
+    from . import answering, job
 
-    answering.run(args)
+    (job if args.output_file else answering).run(args)

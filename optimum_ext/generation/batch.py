@@ -7,10 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import sampling
-from .decoder import EMPTY
+from .decoder import BROKEN
 from .engine import Engine
 from .pictures import TEXT
+from .prefixes import Prefix, common_length
 from .request import Request
+
+_WORTHWHILE = 0.9  # a prefix is used if what remains is at most this share, since the rest then needs a mask
 
 
 class Batch:
@@ -37,7 +40,10 @@ class Batch:
 
     def admit(self, row: int, request: Request, eager: bool = False) -> None:
         """Prefill `request` into `row`."""
-        engine, length, start = self.engine, len(request.ids), 0
+        engine, length = self.engine, len(request.ids)
+        if self._room_for(request) > self.capacity:
+            self._enlarge(self._room_for(request))
+        start = self._restore_prefix(row, request) if engine.prefixes.limit else 0
         padding = engine.prompt_length(length - start, self.bucket_size) - (length - start)
         index, weights = self._gather_index(request, start, padding)
         prompt = {
@@ -49,11 +55,59 @@ class Batch:
             "weights": weights,
             "settings": self._settings(request),
         }
-        states = (self.state, engine.vision.pool if engine.vision else engine.pool)
+        states = (self.state, engine.pool)
         span = self._span(length) if start else 0
         engine.graphs.run(engine.decoder.prefill, prompt, span, states=states, eager=eager)
         engine.backend.step()
-        self.requests[row], self.chosen[row] = request, 0
+        self.requests[row], self.chosen[row], request.era = request, 0, engine.era
+
+    def release(self, row: int) -> None:
+        """Free a finished row, and keep its conversation for a follow-up."""
+        request, self.requests[row], engine = self.requests[row], None, self.engine
+        if request is None or request.era != engine.era or not engine.prefixes.limit:
+            return
+        # The last token was never run, and idle steps may have written over the one before it.
+        content = torch.cat([request.content, torch.tensor(request.tokens)])[:-2]
+        span, caches = self._span(len(content)), [*self.state.tensors["keys"], *self.state.tensors["values"]]
+        size = sum(cache.nbytes for cache in caches) * span // (self.capacity * len(self.requests))
+        if len(content) and engine.prefixes.make_room(content, size):
+            engine.prefixes.entries.append(
+                Prefix(content, self._copy(engine.decoder.extract, torch.tensor([row]), span))
+            )
+
+    def _copy(self, function: Any, *arguments: Any) -> Any:
+        result = self.engine.graphs.run(function, *arguments, states=(self.state,), eager=True)
+        self.engine.backend.step()
+        return result
+
+    def _restore_prefix(self, row: int, request: Request) -> int:
+        """Fill the start of `row` from the store or from another row, and return where its own work begins."""
+        engine, length = self.engine, len(request.ids)
+        known, stored = engine.prefixes.longest(request.content)
+        mate = None
+        for other, running in enumerate(self.requests):
+            if running and running.era == engine.era and running.finite:
+                shared = min(common_length(request.content, running.content), len(running.ids) - 1)
+                known, mate = (shared, other) if shared > known else (known, mate)
+        start = min(known, length - 1)
+        rest = engine.prompt_length(length - start, self.bucket_size)
+        if rest > _WORTHWHILE * engine.prompt_length(length, self.bucket_size):
+            return 0
+        if mate is not None:
+            saved = self._copy(engine.decoder.extract, torch.tensor([mate]), self._span(known))
+        elif stored is not None:
+            saved = stored.saved
+            engine.prefixes.touch(stored)
+        self._copy(engine.decoder.insert, torch.tensor([row]), saved)
+        start = min(start, self.capacity - rest)  # the padding must fit into the row too
+        engine.reused += start
+        return start
+
+    def _enlarge(self, capacity: int) -> None:
+        smaller, self.capacity = self.state, capacity
+        self.state = self.engine.take_cache(len(self.requests), capacity)
+        self._copy(self.engine.decoder.enlarge, smaller.tensors)
+        self.engine.return_cache(smaller)
 
     def _gather_index(self, request: Request, start: int, padding: int) -> tuple[Tensor | None, Tensor | None]:
         """For each token from `start`, the pool rows that replace it. Encodes the pictures that reach that far."""
@@ -99,4 +153,5 @@ class Batch:
         answers = self.state.tensors["answer"].cpu()
         for request, answer, count in zip(self.requests, answers, self.chosen, strict=True):
             if request and not request.finished:
-                request.tokens += [token for token in answer[len(request.tokens) : count].tolist() if token != EMPTY]
+                request.tokens += [token for token in answer[len(request.tokens) : count].tolist() if token >= 0]
+                request.era = None if answer[-1] == BROKEN else request.era

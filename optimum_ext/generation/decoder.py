@@ -17,7 +17,7 @@ from ..patches.decoder import sliding_window
 from .pictures import NEWLINE
 
 Rows = dict[str, Any]
-EMPTY = -1  # in `answer`
+EMPTY, BROKEN = -1, -2  # in `answer`, whose last place is never a token's and is BROKEN once the row has gone NaN
 _COUNTERS = ("token", "position", "count", "limit", "floor")
 
 
@@ -134,3 +134,13 @@ class Decoder:
         places = row * (self.heads * capacity) + torch.arange(self.heads * capacity, device=row.device)
         for cache, part in zip([*state["keys"], *state["values"]], saved, strict=True):
             cache.index_copy_(0, places, F.pad(part, (0, 0, 0, capacity - part.shape[1])).flatten(0, 1))
+
+    def enlarge(self, state: Rows, smaller: Rows) -> None:
+        """Take over every row of a cache with less capacity."""
+        capacity, earlier = state["answer"].shape[1], smaller["answer"].shape[1]
+        for name, old in smaller.items():
+            if name in ("keys", "values"):
+                for cache, part in zip(state[name], old, strict=True):
+                    cache.copy_(F.pad(part.unflatten(0, (-1, earlier)), (0, 0, 0, capacity - earlier)).flatten(0, 1))
+            else:
+                state[name].copy_(F.pad(old, (0, capacity - earlier), value=EMPTY) if name == "answer" else old)

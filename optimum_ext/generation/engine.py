@@ -2,6 +2,9 @@
 
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from .. import compat, patches
 from ..compat import Module
 from ..errors import Uncovered
@@ -13,13 +16,16 @@ from ..layers.cache import KVCache
 from ..options import RunOptions
 from ..patches import record
 from ..patches.decoder import FAMILIES
+from . import request
 from .decoder import Decoder
+from .prefixes import Prefixes
 from .vision import Vision
 
 _BODIES = ("LlavaModel", "LlavaNextModel", "LlavaOnevisionModel", "Idefics3Model", "SmolVLMModel")
 _TOWERS = ("CLIPVision", "SiglipVision", "Idefics3Vision", "SmolVLMVision")
 _DECODERS = tuple(f"{family}Model" for family in FAMILIES)
 _PROMPT_STEP, _CACHE_STEP = 128, 256
+_NO_POOL = State(("none",), {})
 _IDLE_CACHES = 4  # kept with their graphs between calls
 
 
@@ -59,7 +65,9 @@ class Engine(Runtime):
     def __init__(self, model: Module, options: RunOptions) -> None:
         super().__init__(model, options)
         self.idle: list[State] = []  # caches that no call is using, least recently used first
-        self.steps = 0
+        self.steps = self.reused = 0  # decode steps, and prompt tokens found among the prefixes
+        self.era = 0  # rises when the weights change
+        self.vision: Vision | None = None
         self.obstacle: str | None = None
         try:
             text, self.body = parts(model)
@@ -70,17 +78,44 @@ class Engine(Runtime):
         self._new_stores()
 
     def _new_stores(self) -> None:
+        asked = self.options.prefix_cache
+        budget = 0 if self.options.measuring else self.backend.prefix_bytes if asked is True else int(asked)
         self.dtype = self.decoder.text.norm.weight.dtype
-        self.vision = None if self.body is None else Vision(self.body, self.graphs, 0)
-        self.pool = State(("none",), {})
+        self.vision = None if self.body is None else Vision(self.body, self.graphs, budget // 4)
+        self.prefixes = Prefixes(budget - (self.vision.kept_bytes if self.vision else 0))
+        self.probed: Tensor | None = None
 
-    def refresh(self) -> bool:
+    @property
+    def pool(self) -> State:
+        return self.vision.pool if self.vision else _NO_POOL
+
+    def read(self, kwargs: dict[str, Any], extras: dict[str, Any]) -> request.Call:
+        """Raises `Uncovered` where the stock loop must take the call."""
+        if self.obstacle or self.model.training:
+            raise Uncovered(self.obstacle or "the model is in training mode")
+        own = {name: value for name, value in kwargs.items() if name not in ("streamer", "synced_gpus", "tokenizer")}
+        return request.read(self.model, self.body, own, extras.get("ignore_eos", False))
+
+    def refresh(self, thorough: bool = True) -> bool:
         changed = super().refresh()
-        self.graphs.epoch += 1
+        self.graphs.epoch += thorough
         if self.dtype != self.decoder.text.norm.weight.dtype:
             self.clear()
             self._new_stores()
+        if thorough and self.prefixes.limit:
+            earlier, self.probed = self.probed, self.graphs.run(self.probe, light=True, to_host=True)
+            changed |= earlier is None or not torch.equal(earlier, self.probed)
+        if changed or self.graphs.snapshot.obstacle:  # a hook can change what a layer computes at any time
+            self.era += 1
+            self.prefixes.entries.clear()
+            if self.vision:
+                self.vision.known.clear()
         return changed
+
+    def probe(self) -> Tensor:
+        """A few values of every weight. They show writes through `.data`, as when an adapter is merged."""
+        weights = (weight for weight in self.model.parameters() if weight.element_size() > 1)
+        return torch.cat([weight.reshape(-1)[:: weight.numel() // 7 + 1] for weight in weights])
 
     def warm_up(self, key: Key) -> None:
         states = []
@@ -89,7 +124,7 @@ class Engine(Runtime):
                 self.vision.known.clear()  # its first slot is about to be written over
                 if sizes[0] > self.vision.slots:
                     self.vision.grow(sizes[0])
-            states.append(self.take_cache(*sizes) if kind == "rows" else self.vision.pool if self.vision else self.pool)
+            states.append(self.take_cache(*sizes) if kind == "rows" else self.pool)
         if key.function in ("encode", "prefill", "decode"):  # the light ones are quick to build when needed
             function = getattr(self.vision if key.function == "encode" else self.decoder, key.function)
             self.graphs.run(function, *trees.zeros(key.arguments), states=tuple(states))

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from .. import patches
 from ..compat import Module
-from ..errors import OptimumExtError, Uncovered
+from ..errors import Uncovered
 from ..graphs import trees
 from ..graphs.runtime import by_name
-from ..options import PatchOptions
+from ..options import PatchOptions, check_positive
 from ..parallel import group
 from ..patches import record
 from . import request
@@ -49,13 +49,15 @@ def take_habana_keywords(kwargs: dict[str, Any]) -> dict[str, Any]:
     config = kwargs.get("generation_config")
     names = (*_KERNEL_KEYWORDS, *_LOOP_KEYWORDS, *_SETTLED_KEYWORDS)
     found = {name: kwargs.pop(name, getattr(config, name, None)) for name in names}
-    if (found["bucket_size"] or 0) < 1:  # -1 is its way to say "not set"
+    if found["bucket_size"] in (-1, 0):  # its ways to say "not set"
         found["bucket_size"] = None
+    if found["bucket_size"] is not None:
+        check_positive("bucket_size", found["bucket_size"])
     return {name: value for name, value in found.items() if value is not None}
 
 
 @contextlib.contextmanager
-def _kernel_options(model: Module, extras: dict[str, Any]) -> Iterator[None]:
+def kernel_options(model: Module, extras: dict[str, Any]) -> Iterator[None]:
     """Apply the attention keywords of one call, for that call."""
     asked = {name: bool(extras[name]) for name in _KERNEL_KEYWORDS if name in extras}
     earlier = patches.options_of(model) if asked else None
@@ -75,14 +77,9 @@ def generate(model: Module, *args: Any, **kwargs: Any) -> Any:
         kwargs["input_ids"] = kwargs.pop("inputs")
     extras = take_habana_keywords(kwargs)
     engine = Generating.of(model)
-    with engine.exclusive(), _kernel_options(model, extras):
+    with engine.exclusive(), kernel_options(model, extras):
         try:
-            if engine.obstacle or model.training:
-                raise Uncovered(engine.obstacle or "the model is in training mode")
-            own = {
-                name: value for name, value in kwargs.items() if name not in ("streamer", "synced_gpus", "tokenizer")
-            }
-            call = request.read(model, engine.body, own, extras.get("ignore_eos", False))
+            call = engine.read(kwargs, extras)
         except Uncovered as reason:
             engine.note_slow_path(f"generate takes the stock loop, because {reason}")
             return _stock_loop(engine, kwargs, extras)
@@ -107,8 +104,6 @@ def _stock_loop(engine: Engine, kwargs: dict[str, Any], extras: dict[str, Any]) 
 
 def _static_loop(engine: Engine, call: request.Call, streamer: Any, extras: dict[str, Any]) -> Tensor:
     requests, times, clock = call.requests, extras.get("iteration_times"), time.perf_counter()
-    if not isinstance(extras.get("bucket_size", 1), int):
-        raise OptimumExtError(f"bucket_size must be a whole number, not {extras['bucket_size']!r}.")
     limit = requests[0].limit
     period = 1 if streamer is not None else engine.backend.steps_per_read if requests[0].stops else limit
     if streamer is not None:
@@ -130,6 +125,8 @@ def _static_loop(engine: Engine, call: request.Call, streamer: Any, extras: dict
             if all(one.finished for one in requests):
                 break
             batch.decode()
+        for row in range(len(requests)):
+            batch.release(row)
     if streamer is not None:
         streamer.end()
     width = max(len(one.tokens) for one in requests)

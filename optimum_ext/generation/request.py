@@ -39,10 +39,15 @@ class Request:
     stops: list[int]
     penalized: Tensor  # the ids that a repetition penalty counts from the start
     tokens: list[int] = field(default_factory=list)  # the answer, as far as the host has read it
+    era: int | None = None  # that of the weights that filled its row; None if the row is not fit to reuse
 
     @property
     def finished(self) -> bool:
         return len(self.tokens) >= self.limit or (bool(self.tokens) and self.tokens[-1] in self.stops)
+
+    @functools.cached_property
+    def finite(self) -> bool:
+        return all(tile.pixels.sum().isfinite() for picture in self.pictures for tile in picture.tiles)
 
     @functools.cached_property
     def content(self) -> Tensor:

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .decoder import BROKEN
+
 
 def _filtered(scores: Tensor, sampling: dict[str, Any]) -> Tensor:
     if "temperature" in sampling:
@@ -44,8 +46,9 @@ def choose(rows: dict[str, Any], sampling: dict[str, Any], shared: bool) -> None
     if "penalty" in sampling:
         rows["seen"].scatter_(1, token, True)
     answer = rows["answer"]
-    here = torch.arange(answer.shape[1], device=answer.device) == rows["count"][:, None]
-    answer.copy_(torch.where(here & live[:, None], token, answer))
+    places = torch.arange(answer.shape[1], device=answer.device)
+    written = torch.where((places == rows["count"][:, None]) & live[:, None], token, answer)
+    answer.copy_(written.masked_fill((places == answer.shape[1] - 1) & rows["logits"][:, :1].isnan(), BROKEN))
     rows["count"].add_(live)
     rows["done"].logical_or_(rows["stops"].gather(1, token)[:, 0] | (rows["count"] >= rows["limit"]))
     rows["token"].copy_(torch.where(rows["done"], rows["token"], token[:, 0]))

@@ -48,7 +48,7 @@ def check_writable(folder: Path) -> None:
 
 
 def write(folder: Path, ranks: list[dict[str, Any]]) -> None:
-    """Until the manifest is replaced the folder holds the earlier set, whole. Only then are that set's files removed."""
+    """The folder holds the earlier set, whole, until the manifest is replaced. Only then are its files removed."""
     header = {"format": "optimum-ext graphs", "format_version": FORMAT_VERSION, "checksum": digest(ranks)}
     files.write_json(folder / NAME, {**header, "ranks": ranks})
     used = set(_STORED.findall(json.dumps(ranks)))

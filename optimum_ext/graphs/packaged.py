@@ -37,8 +37,8 @@ class PackagedGraph:
         return trees.join(self.result, [output.to(device) for output in self.runner(*tensors)])
 
     def _compile(self, names: list[str], form: Form, tensors: list[Tensor]) -> None:
+        assert self.function is not None
         model, function, results = self.cache.model, self.function, []
-        assert function is not None
 
         class Flat(torch.nn.Module):
             def forward(self, *flat: Tensor) -> tuple[Tensor, ...]:

@@ -87,7 +87,7 @@ def save(target: Any, folder: Path) -> None:
         cache = first.backend.recipe_cache()
         paths = [path for path in sorted(cache.rglob("*")) if path.is_file()]
         recipes = {str(path.relative_to(cache)): manifest.store(path, folder) for path in paths}
-    graphs = []
+    graphs: list[dict[str, Any]] = []
     for name, runtime in runtimes.items():
         with runtime.lock:
             for (key, *_), graph in runtime.graphs.graphs.items():

@@ -13,6 +13,11 @@ from .rule import Rule, Shard, foreign_masks
 FAMILIES = ("Llama", "Mistral", "Qwen2")
 
 
+def _kernels(module: Module, tensor: Tensor) -> backends.Backend:
+    """`use_flash_attention=False` leaves out all of a vendor's fused kernels, so that one option avoids any of them."""
+    return backends.of(tensor.device) if module._optimum_ext.options.use_flash_attention else backends.TORCH
+
+
 def attention(
     self: Module, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor],
     attention_mask: Tensor | None = None, static_step: Any = None, **kwargs: Any,
@@ -21,7 +26,7 @@ def attention(
     if static_step is None and foreign_masks(self):
         return stock(self, "forward")(hidden_states, position_embeddings, attention_mask, **kwargs)
     q, k, v = (split_heads(part(hidden_states), self.head_dim) for part in (self.q_proj, self.k_proj, self.v_proj))
-    q, k = backends.of(q.device).rotary(q, k, *position_embeddings)
+    q, k = _kernels(self, q).rotary(q, k, *position_embeddings)
     if static_step is not None:
         k, v, mask = static_step.exchange(self, k, v)
         output, weights = attend(self, q, k, v, mask, causal=True, scale=self.scaling, plain_mask=True)
@@ -41,7 +46,7 @@ def norm(self: Module, hidden_states: Tensor) -> Tensor:
     weight = self.weight
     if hidden_states.dtype != weight.dtype:  # mixed precision: the fused kernels take one dtype
         return stock(self, "forward")(hidden_states)
-    return backends.of(weight.device).rms_norm(hidden_states, weight, self.variance_epsilon)
+    return _kernels(self, weight).rms_norm(hidden_states, weight, self.variance_epsilon)
 
 
 def sliding_window(attention: Module) -> int | None:

@@ -14,7 +14,7 @@ def selected_depths(body: Module) -> list[int]:
 
 def unread_modules(model: Module) -> set[nn.Module]:
     """The parts of the vision tower that come after the last layer read."""
-    body = getattr(model, "model", model)
+    body: Module = getattr(model, "model", model)
     tower = compat.tower_body(getattr(body, "vision_tower", None))
     if not hasattr(tower, "encoder") or not hasattr(body.config, "vision_feature_layer"):
         return set()

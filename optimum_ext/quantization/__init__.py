@@ -88,7 +88,8 @@ class Quantization:
         if unmeasured and not self.config.settings.get("ignore_modules_wo_measures"):
             raise OptimumExtError(
                 f"{len(unmeasured)} layers were not measured: {', '.join(unmeasured[:4])}"
-                f"{', ...' * (len(unmeasured) > 4)}. To mend that, {identity.measure_command(self.config, self.ranks)}; "
+                f"{', ...' * (len(unmeasured) > 4)}. "
+                f"To mend that, {identity.measure_command(self.config, self.ranks)}; "
                 'or set "ignore_modules_wo_measures": true to keep them in high precision.'
             )
 

@@ -43,6 +43,10 @@ def language_models():
         assert (fast.lm_head.weight is fast.get_input_embeddings().weight) == (
             stock.lm_head.weight is stock.get_input_embeddings().weight
         )
+    fast = optimized(stock, DEVICE, tensor_parallel=True, bucket_size=8)
+    for _ in range(2):
+        assert_generates_as_stock(fast, stock, inputs, max_new_tokens=3)
+    assert optimum_ext.report(fast).tokens_reused > 0
     torch.manual_seed(group.rank())
     answers = group.gather(fast.generate(**inputs, do_sample=True, max_new_tokens=6).tolist())
     assert answers == [answers[0]] * RANKS

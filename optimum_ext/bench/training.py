@@ -1,0 +1,69 @@
+"""The training workload."""
+
+import argparse
+import contextlib
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+
+from .. import images, loading, patches
+from ..options import PatchOptions
+from ..training import data, store
+from ..training.sdxl import Sdxl
+from ..training.stream import Stream
+from ..training.trainer import Trainer, accelerator_for
+from . import real_shapes
+from .harness import Sample, Setup, Workload
+
+_STEPS = 2
+
+
+class Uncached(Stream):
+    """The plain loop's data: both encoders run at every step."""
+
+    def entries(self, sample: data.Sample, flip: bool, caption: str) -> tuple[store.Entry, store.Entry]:
+        with torch.no_grad():
+            picture, text = self.encode_picture(sample, flip), self.recipe.encode_text(caption)
+        return {name: value.cpu() for name, value in picture.items()}, {
+            name: value.cpu() for name, value in text.items()
+        }
+
+
+def train(setup: Setup) -> Workload:
+    """A LoRA for SDXL in bf16 mixed precision, at batch 1, once the cache is filled."""
+    pixels = 256 if setup.on_cpu else 1024
+    row, cleanup = f"SDXL LoRA at {pixels} px, a step", contextlib.ExitStack()
+    folder = cleanup.enter_context(tempfile.TemporaryDirectory())
+    flags = ["lora-sdxl", "--pretrained_model_name_or_path", "", "--instance_prompt", "a cat", "--bf16"]
+    flags += ["--resolution", str(pixels), "--train_batch_size", "1", "--report_to", "none", "--output_dir", folder]
+    args: argparse.Namespace = setup.training_flags(flags)
+    samples = data.from_folder(str(images.SAMPLE.parent), "a cat")
+    store.check_pictures(samples)
+
+    def build(side: str) -> Callable[[], Sample]:
+        pipe: Any
+        if setup.model:
+            pipe = loading.pretrained(diffusers.StableDiffusionXLPipeline, setup.model, torch.bfloat16)
+        else:
+            pipe = real_shapes.stable_diffusion(torch.bfloat16, xl=True)
+        recipe = Sdxl(pipe, args, setup.device)
+        recipe.place_models()
+        stream = (Stream if side == "ours" else Uncached)(recipe, store.Store(Path(folder)), samples, [], seed=0)
+        if side == "ours":
+            patches.patch(pipe, PatchOptions(flash_attention_recompute=True))
+            stream.encode_all()
+        accelerator = cleanup.enter_context(accelerator_for(args, setup.device, setup.on_cpu))
+        trainer = Trainer(recipe, stream, accelerator, _STEPS)
+
+        def run() -> Sample:
+            started = setup.clock()
+            losses = [trainer.step(step) for step in range(_STEPS)]
+            return Sample(torch.stack(losses), {row: (setup.clock() - started) / _STEPS})
+
+        return run
+
+    return Workload(build, {row: 1.3}, baseline="encoding at every step", tolerance=0.02, close=cleanup.close)

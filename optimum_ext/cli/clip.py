@@ -1,0 +1,32 @@
+"""Rank labels for pictures, or embed pictures and texts to a safetensors file, with CLIP or SigLIP."""
+
+from argparse import ArgumentParser, Namespace
+
+from ..errors import OptimumExtError
+from . import flags
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model_name_or_path", required=True, help="a hub name or a folder")
+    add("--token", help="a hub token")
+    add("--image_path", nargs="+", default=[], help="files, folders or URLs")
+    add("--labels", nargs="+", default=[], help="the labels to rank for each picture")
+    add("--text_file", nargs="+", default=[], help="files with one text a line, to embed, or to rank like --labels")
+    add("--template", default="{}", help="what each text is put into, such as 'a photo of {}'")
+    add("--top_k", type=flags.positive, default=5, help="how many labels to print for a picture")
+    add("--output_file", help="write the embeddings to this .safetensors file instead of ranking")
+    add("--batch_size", type=flags.positive, default=32)
+    flags.add_device_flags(parser)
+
+
+def run(args: Namespace) -> int:
+    has_texts = bool(args.labels or args.text_file)
+    if not (has_texts or args.image_path) or not (args.output_file or (has_texts and args.image_path)):
+        raise OptimumExtError("Give --image_path with --labels to rank, or either of them with --output_file to embed.")
+    if "{}" not in args.template:
+        raise OptimumExtError("--template needs {} where the text goes.")
+    flags.settle_mode(args)
+    from . import ranking
+
+    return ranking.run(args)

@@ -1,0 +1,190 @@
+"""Fine-tune SDXL, or train a DreamBooth LoRA for SDXL or Sana."""
+
+import math
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from typing import Any
+
+from ..errors import OptimumExtError, warn
+from . import flags
+from .flags import natural, positive
+from .text_to_image import SCHEDULERS
+
+NO = object()  # this recipe has no such flag
+RECIPES = {
+    "sdxl": "fine-tune SDXL's whole UNet on captioned pictures",
+    "lora-sdxl": "train a DreamBooth LoRA for SDXL",
+    "lora-sana": "train a DreamBooth LoRA for Sana",
+}
+
+
+def _amount(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise ArgumentTypeError(f"{text!r} is not a number from 0 up")
+    return float(text)
+
+
+def _share(text: str) -> float:
+    if not 0 <= float(text) <= 1:
+        raise ArgumentTypeError(f"{text!r} is not between 0 and 1")
+    return float(text)
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+_SCHEDULES = ("constant", "constant_with_warmup", "linear", "cosine", "cosine_with_restarts", "polynomial")
+_WEIGHTINGS = ("none", "sigma_sqrt", "logit_normal", "mode", "cosmap")
+_VALIDATION_SCHEDULERS = tuple(name for name in SCHEDULERS if not name.startswith("flow"))
+# flag: (its type, its choices or bool; one default, or one for each of RECIPES; help)
+_FLAGS: dict[str, tuple[Any, Any, str]] = {
+    "revision": (str, None, "of the base model"),
+    "variant": (str, None, "of the base model's files, such as fp16"),
+    "pretrained_vae_model_name_or_path": (str, [None, None, NO], "a replacement VAE"),
+    "dataset_name": (str, None, "a hub data set"),
+    "dataset_config_name": (str, None, "its configuration"),
+    "cache_dir": (str, None, "for the data set, and for the encoded samples (default: under --output_dir)"),
+    "train_data_dir": (str, [None, NO, NO], "a folder of pictures with metadata.jsonl, metadata.csv or .txt captions"),
+    "instance_data_dir": (str, [NO, None, None], "a folder of pictures of the subject"),
+    "image_column": (str, "image", "of the data set"),
+    "caption_column": (str, ["text", None, None], "of the data set or metadata file; it replaces --instance_prompt"),
+    "max_train_samples": (positive, [None, NO, NO], "use only the first samples"),
+    "repeats": (positive, [NO, 1, 1], "copies of each picture in an epoch"),
+    "with_prior_preservation": (bool, [NO, False, False], "also train on pictures of the subject's class"),
+    "class_data_dir": (str, [NO, None, None], "where those are, or go"),
+    "class_prompt": (str, [NO, None, None], "their caption"),
+    "num_class_images": (positive, [NO, 100, 100], "how many; the base model draws any that are missing"),
+    "prior_loss_weight": (_amount, [NO, 1.0, 1.0], "their weight in the loss"),
+    "sample_batch_size": (positive, [NO, 4, 4], "how many to draw at once"),
+    "resolution": (positive, [1024, 1024, 512], "the shorter side is scaled to this, and a square is cropped"),
+    "crop_resolution": (positive, [1024, NO, NO], "the square's side, if smaller than --resolution"),
+    "center_crop": (bool, False, "crop the middle; otherwise each picture gets one random crop"),
+    "random_flip": (bool, False, "mirror half of the time"),
+    "train_batch_size": (positive, [16, 4, 4], "on each card"),
+    "gradient_accumulation_steps": (positive, 1, "batches for each update"),
+    "num_train_epochs": (positive, [100, 1, 1], "unless --max_train_steps is given"),
+    "max_train_steps": (positive, None, "updates"),
+    "learning_rate": (_amount, 1e-4, "after any warm-up"),
+    "scale_lr": (bool, False, "multiply the rate by the samples in an update"),
+    "max_grad_norm": (_amount, 1.0, "0 turns clipping off"),
+    "lr_scheduler": (_SCHEDULES, "constant", "the rate's schedule"),
+    "lr_warmup_steps": (natural, 500, "for every schedule but constant"),
+    "optimizer": (str, "AdamW", "only AdamW is supported"),
+    "adam_weight_decay": (_amount, [1e-2, 1e-4, 1e-4], "AdamW's"),
+    "adam_beta1": (_share, 0.9, "AdamW's"),
+    "adam_beta2": (_share, 0.999, "AdamW's"),
+    "adam_epsilon": (_amount, 1e-8, "AdamW's"),
+    "rank": (positive, [NO, 4, 4], "of the LoRA"),
+    "lora_alpha": (positive, [NO, None, None], "default: the rank"),
+    "lora_dropout": (_share, [NO, 0.0, 0.0], "on the LoRA's input"),
+    "lora_layers": (_names, [NO, None, None], "comma-separated (default: to_k,to_q,to_v, and for SDXL to_out.0)"),
+    "train_text_encoder": (bool, [NO, False, NO], "adapt the text encoders too"),
+    "text_encoder_lr": (_amount, [NO, 5e-6, NO], "their learning rate"),
+    "bf16": (bool, False, "--mixed_precision bf16"),
+    "mixed_precision": (("no", "bf16", "fp16"), None, "trained weights and the VAE stay in fp32"),
+    "gradient_checkpointing": (bool, False, "recompute activations to save memory"),
+    "snr_gamma": (_amount, [None, None, NO], "min-SNR loss weighting"),
+    "noise_offset": (_amount, [0.0, 0.0, NO], "noise shared by a whole channel"),
+    "prediction_type": (("epsilon", "v_prediction"), [None, None, NO], "default: the base model's"),
+    "proportion_empty_prompts": (_share, [0.0, NO, NO], "how often a caption is left blank"),
+    "timestep_bias_strategy": (("none",), ["none", NO, NO], "only none is supported"),
+    "use_ema": (bool, [False, NO, NO], "validate and save a moving average of the weights"),
+    "weighting_scheme": (_WEIGHTINGS, [NO, NO, "none"], "how timesteps are drawn and weighted"),
+    "logit_mean": (float, [NO, NO, 0.0], "for logit_normal"),
+    "logit_std": (_amount, [NO, NO, 1.0], "for logit_normal"),
+    "mode_scale": (float, [NO, NO, 1.29], "for mode"),
+    "max_sequence_length": (positive, [NO, NO, 300], "of a prompt, in tokens"),
+    "complex_human_instruction": (str, [NO, NO, None], "an instruction put before every prompt"),
+    "offload": (bool, False, "keep the encoders on the device only while they are in use"),
+    "enable_vae_tiling": (bool, False, "decode validation images in tiles"),
+    "allow_tf32": (bool, False, "TF32 matrix products on CUDA"),
+    "validation_prompt": (str, None, "draw this while training, and at the end"),
+    "num_validation_images": (natural, 4, "each time"),
+    "validation_epochs": (positive, [1, 50, 50], "between validations"),
+    "num_inference_steps": (positive, [25, 25, 20], "for validation and class pictures"),
+    "scheduler": (_VALIDATION_SCHEDULERS, ["default", NO, NO], "for validation"),
+    "image_save_dir": (str, None, "for validation images (default: validation, under --output_dir)"),
+    "checkpointing_steps": (positive, 500, "updates between checkpoints"),
+    "checkpoints_total_limit": (positive, None, "how many to keep"),
+    "resume_from_checkpoint": (str, None, "a checkpoint's name or path, or latest"),
+    "output_dir": (str, ["sdxl-model-finetuned", "lora-dreambooth-model", "sana-dreambooth-lora"], "for the results"),
+    "seed": (natural, None, "default: a new one, which checkpoints remember"),
+    "report_to": (("tensorboard", "none"), "tensorboard", "where the loss is logged"),
+    "logging_dir": (str, "logs", "under --output_dir"),
+    "logging_step": (positive, [1, 10, 10], "updates between reads of the loss"),
+    "throughput_warmup_steps": (natural, 0, "updates left out of the throughput"),
+    "adjust_throughput": (bool, False, "leave checkpoints out of the throughput"),
+    "profiling_warmup_steps": (natural, 0, "updates before the profiler starts"),
+    "profiling_steps": (natural, 0, "updates to trace, into --logging_dir"),
+    "gaudi_config_name": (str, None, "replaced by --mixed_precision; giving it prints a warning"),
+}
+_NEUTRAL = {"repeats": 1, "proportion_empty_prompts": 0.0}  # what an absent flag amounts to, where None will not do
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    recipes = parser.add_subparsers(dest="recipe", required=True)
+    for column, (recipe, summary) in enumerate(RECIPES.items()):
+        own = recipes.add_parser(recipe, help=summary, description=summary)
+        own.add_argument("--pretrained_model_name_or_path", required=True, help="the base pipeline")
+        own.set_defaults(instance_prompt=None)
+        if recipe != "sdxl":
+            own.add_argument("--instance_prompt", required=True, help="the caption of the subject's pictures")
+        for name, (kind, defaults, text) in _FLAGS.items():
+            default = defaults[column] if isinstance(defaults, list) else defaults
+            if default is NO:
+                own.set_defaults(**{name: _NEUTRAL.get(name)})
+            elif kind is bool:
+                own.add_argument(f"--{name}", action="store_true", help=text)
+            else:
+                how: dict[str, Any] = {"choices": kind} if isinstance(kind, tuple) else {"type": kind}
+                own.add_argument(f"--{name}", **how, default=default, help=text + (f" ({default})" if default else ""))
+        flags.add_device_flags(own, graphs=False)
+        flags.add_always_on(
+            own,
+            {
+                "--cache_latents": "latents and text embeddings are computed once, and kept on disk",
+                "--upcast_before_saving": "trained weights are saved in fp32",
+                "--enable_npu_flash_attention": "Ascend uses npu_fusion_attention",
+                "--flash_attention_recompute": "Gaudi's FusedSDPA recomputes in the backward pass",
+            },
+        )
+        flags.add_refused(
+            own,
+            {
+                "--use_8bit_adam": "the optimizer is AdamW, in fp32; --use_deepspeed shards its state",
+                "--mediapipe": "pictures are decoded only once, so there is no loader to speed up",
+                "--use_hpu_graphs_for_training": "steps have one shape, so lazy mode compiles them once",
+                "--use_hpu_graphs_for_inference": "validation shares the weights being trained, and runs without graphs",
+                "--flash_attention_fast_softmax": "it is too coarse for training",
+            },
+        )
+
+
+def settle(args: Namespace) -> Namespace:
+    if args.optimizer.lower() != "adamw":
+        raise OptimumExtError(f"--optimizer {args.optimizer} is not supported. Use AdamW.")
+    if args.bf16 and args.mixed_precision not in (None, "bf16"):
+        raise OptimumExtError(f"--bf16 and --mixed_precision {args.mixed_precision} disagree. Give one of them.")
+    if bool(args.with_prior_preservation) != bool(args.class_data_dir and args.class_prompt):
+        raise OptimumExtError("--with_prior_preservation, --class_data_dir and --class_prompt go together.")
+    if max(args.adam_beta1, args.adam_beta2) == 1:
+        raise OptimumExtError("--adam_beta1 and --adam_beta2 must be below 1.")
+    if args.gaudi_config_name:
+        warn("--gaudi_config_name has no effect. Use --mixed_precision.")
+    args.mixed_precision = "bf16" if args.bf16 else args.mixed_precision or "no"
+    args.scheduler = SCHEDULERS.get(args.scheduler)
+    return args
+
+
+def parse(words: list[str]) -> Namespace:
+    parser = ArgumentParser()
+    add_arguments(parser)
+    return settle(parser.parse_args(words))
+
+
+def run(args: Namespace) -> None:
+    settle(args)
+    from ..training import loop, sana, sdxl
+
+    flags.set_precision(args)
+    loop.train(sana.Sana if args.recipe == "lora-sana" else sdxl.Sdxl, args)

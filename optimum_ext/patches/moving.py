@@ -1,0 +1,26 @@
+"""Moving and casting a model."""
+
+import torch
+
+from ..compat import Module
+
+
+def move(model: Module, device: torch.device, dtype: torch.dtype) -> None:
+    """Cast as `from_pretrained` would: computed buffers, such as rotary frequencies, keep their precision."""
+    for module in model.modules():
+        stored = [buffer for name, buffer in module._buffers.items() if name not in module._non_persistent_buffers_set]
+        for tensor in (*module._parameters.values(), *stored):
+            if tensor is not None and tensor.is_floating_point() and tensor.dtype != dtype:
+                tensor.data = tensor.data.to(dtype)
+    tied = _ties(model)
+    model.to(device)
+    for (owner, name), (first_owner, first_name) in tied:  # a move to another kind of device can cut them
+        setattr(owner, name, getattr(first_owner, first_name))
+
+
+def _ties(model: Module) -> list[tuple[tuple[Module, str], tuple[Module, str]]]:
+    first: dict[int, tuple[Module, str]] = {}
+    places = [
+        (id(p), (module, name)) for module in model.modules() for name, p in module.named_parameters(recurse=False)
+    ]
+    return [(place, first[key]) for key, place in places if first.setdefault(key, place) is not place]

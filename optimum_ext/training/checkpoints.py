@@ -1,0 +1,94 @@
+"""Checkpoints and results that appear whole or not at all."""
+
+import contextlib
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from .. import files
+from ..errors import OptimumExtError, warn
+from ..parallel import group
+
+FORMAT_VERSION = 1
+_PROGRESS = "progress.json"
+
+
+def existing(output: Path) -> list[Path]:
+    """Oldest first."""
+    found = [path for path in output.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    return sorted(found, key=lambda path: int(path.name.partition("-")[2]))
+
+
+def find(output: Path, name: str | None) -> tuple[Path | None, dict[str, Any]]:
+    """The checkpoint to resume from, and its record of progress."""
+    earlier = existing(output)
+    if name is None:
+        if earlier:
+            raise OptimumExtError(
+                f"{output} holds {earlier[-1].name} from an earlier run. "
+                "Pass --resume_from_checkpoint latest, or choose another --output_dir."
+            )
+        return None, {}
+    if name == "latest" and not earlier:
+        warn(f"{output} has no checkpoint, so training starts from the beginning.")
+        return None, {}
+    path = earlier[-1] if name == "latest" else output / name if (output / name).is_dir() else Path(name)
+    progress = files.read_json(path / _PROGRESS, "checkpoint's record")
+    if progress.get("format_version") != FORMAT_VERSION:
+        raise OptimumExtError(f"{path} has format version {progress.get('format_version')}. Upgrade optimum-ext.")
+    return path, progress
+
+
+def _discard(path: Path) -> None:
+    """Renamed first, so that a kill leaves no half of it under its name."""
+    hidden = path.with_name(".discarded")
+    shutil.rmtree(hidden, ignore_errors=True)
+    path.rename(hidden)
+    shutil.rmtree(hidden)
+
+
+def _flush(folder: Path) -> None:
+    for path in folder.rglob("*"):
+        if path.is_file():
+            with open(path, "rb") as file:
+                os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def saving(output: Path, progress: dict[str, Any], limit: int | None) -> Iterator[Path]:
+    """Yields a folder for every rank to write into. Older checkpoints go only once this one is whole."""
+    scratch, final = output / ".partial-checkpoint", output / f"checkpoint-{progress['step']}"
+    if group.rank() == 0:
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir()
+    group.gather(None)
+    yield scratch
+    group.gather(None)
+    if group.rank() == 0:
+        files.write_json(scratch / _PROGRESS, {"format_version": FORMAT_VERSION, **progress})
+        _flush(scratch)
+        if final.exists():
+            _discard(final)
+        scratch.rename(final)
+        kept = existing(output)
+        for old in kept[: kept.index(final) + 1][:-limit] if limit else ():
+            _discard(old)
+
+
+@contextlib.contextmanager
+def publishing(output: Path) -> Iterator[Path]:
+    """Yields a folder whose entries then take the place of those in `output`."""
+    scratch = output / ".partial-result"
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir()
+    yield scratch
+    _flush(scratch)
+    for path in sorted(scratch.rglob("*"), key=lambda path: path.name == "model_index.json"):
+        if path.is_file():
+            place = output / path.relative_to(scratch)
+            place.parent.mkdir(parents=True, exist_ok=True)
+            path.replace(place)
+    shutil.rmtree(scratch)

@@ -1,0 +1,155 @@
+"""Which pictures there are to train on, and their captions."""
+
+import csv
+import functools
+import io
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .. import files, images, loading
+from ..errors import OptimumExtError, require
+
+_TABLES = ("metadata.jsonl", "metadata.csv")
+_FILE_COLUMN = "file_name"
+_USUAL_CAPTION_COLUMNS = ("text", "caption", "prompt")
+
+
+@dataclass
+class Sample:
+    name: str
+    read: Callable[[], bytes]
+    caption: str
+    digest: str = ""  # of its bytes, once they have been checked
+
+
+def _sample(path: Path, caption: str) -> Sample:
+    return Sample(str(path), functools.partial(images.read, str(path)), caption)
+
+
+def from_folder(folder: str, caption: str | None = None, column: str | None = None) -> list[Sample]:
+    """A folder's pictures. Without one `caption` for all, each needs a row in a metadata file or a .txt beside it."""
+    if not Path(folder).is_dir():
+        raise OptimumExtError(f"There is no folder {folder}.")
+    pictures = list(map(Path, images.expand([folder])))
+    if caption is not None:
+        return [_sample(path, caption) for path in pictures]
+    notes = [path for path in sorted(Path(folder).rglob("*")) if path.suffix.lower() in (".txt", ".csv", ".jsonl")]
+    beside = {str(path.with_suffix("")).lower(): path for path in notes if path.suffix.lower() == ".txt"}
+    listed = _listed([path for path in notes if path.name.lower() in _TABLES], pictures, column or "text")
+    samples = []
+    for path in pictures:
+        note = beside.get(str(path.with_suffix("")).lower()) or beside.get(str(path).lower())
+        text = listed.get(path) or (note and files.read_text(note, "caption file").strip())
+        if not text:
+            raise OptimumExtError(f"{path} has no caption. Add {path.stem}.txt, or a row in {' or '.join(_TABLES)}.")
+        samples.append(_sample(path, text))
+    return samples
+
+
+def _listed(tables: list[Path], pictures: list[Path], column: str) -> dict[Path, str]:
+    exact = {path.resolve(): path for path in pictures}
+    any_case = {str(path).lower(): original for path, original in exact.items()}
+    captions: dict[Path, str] = {}
+    for table in tables:
+        for line, row in (_csv_rows if table.suffix.lower() == ".csv" else _json_rows)(table):
+            where = f"Line {line} of {table}"
+            row = {_plain(key): value for key, value in row.items()}
+            choices = _USUAL_CAPTION_COLUMNS if column == "text" else [_plain(column)]
+            key = next((choice for choice in choices if choice in row), None)
+            if key is None or not isinstance(row.get(_plain(_FILE_COLUMN)), str):
+                raise OptimumExtError(f"{where} needs {_FILE_COLUMN!r} and {column!r}. See --caption_column.")
+            name = row[_plain(_FILE_COLUMN)].strip()
+            path = (table.parent / name.replace("\\", "/").replace("\0", "")).resolve()
+            picture = exact.get(path) or any_case.get(str(path).lower())
+            if picture is None:
+                raise OptimumExtError(f"{where} names {name!r}, which is not a picture in that folder.")
+            text = _text(row[key])
+            if text and captions.setdefault(picture, text) != text:
+                raise OptimumExtError(f"{where} gives {name!r} a second, different caption.")
+    return captions
+
+
+def _plain(key: str) -> str:
+    return "".join(filter(str.isalnum, key)).lower()
+
+
+def _text(value: Any) -> str:
+    """Of several captions, the first."""
+    value = next(iter(value), "") if isinstance(value, list) else value
+    return "" if value is None else str(value).strip()
+
+
+def _json_rows(table: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    with files.open_text(table, "caption table") as file:
+        for number, line in enumerate(file, 1):
+            if line.strip():
+                try:
+                    yield number, {**json.loads(line)}
+                except (ValueError, TypeError, RecursionError) as error:
+                    raise OptimumExtError(f"Line {number} of {table} is not a JSON object: {error}.") from error
+
+
+def _csv_rows(table: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The header is the first line that names the file column, and it shows the delimiter."""
+    with files.open_text(table, "caption table") as file:
+        for skipped, line in enumerate(file, 1):  # noqa: B007
+            splits = {
+                mark: next(csv.reader(io.StringIO(line), delimiter=mark, skipinitialspace=True), []) for mark in ",;\t|"
+            }
+            delimiter = next((m for m, cells in splits.items() if _plain(_FILE_COLUMN) in map(_plain, cells)), None)
+            if delimiter:
+                break
+        else:
+            raise OptimumExtError(f"{table} has no header with a {_FILE_COLUMN!r} column.")
+        header, rows = splits[delimiter], csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
+        try:
+            for cells in rows:
+                if any(cell.strip() for cell in cells[len(header) :]):
+                    raise csv.Error(f"it has more cells than the header; put a caption with {delimiter!r} in quotes")
+                if any(cell.strip() for cell in cells) and cells != header:
+                    yield skipped + rows.line_num, dict(zip(header, [*cells, *[""] * len(header)], strict=False))
+        except csv.Error as error:
+            raise OptimumExtError(f"Line {skipped + rows.line_num} of {table} cannot be read: {error}.") from error
+
+
+def from_hub(args: Any, caption: str | None) -> list[Sample]:
+    """A data set's training split. Pictures stay in its memory-mapped files until they are needed."""
+    datasets = require("datasets", "train")
+    with loading.reading(f"the data set {args.dataset_name}"):
+        rows = datasets.load_dataset(
+            args.dataset_name, args.dataset_config_name, cache_dir=args.cache_dir, split="train"
+        )
+    for column in (args.image_column, *([] if caption else [args.caption_column])):
+        if column not in rows.column_names:
+            raise OptimumExtError(f"{args.dataset_name} has no column {column!r}, only {', '.join(rows.column_names)}.")
+    pictures = rows.select_columns(args.image_column).cast_column(args.image_column, datasets.Image(decode=False))
+
+    def read(number: int) -> bytes:
+        picture = pictures[number][args.image_column] or {"bytes": b"", "path": None}
+        return picture["bytes"] if picture["bytes"] is not None else images.read(picture["path"])
+
+    texts = [caption] * len(rows) if caption else map(_text, rows[args.caption_column])
+    samples = [
+        Sample(f"row {number} of {args.dataset_name}", functools.partial(read, number), text)
+        for number, text in enumerate(texts)
+    ]
+    if uncaptioned := [sample for sample in samples if not sample.caption]:
+        raise OptimumExtError(f"There is no caption in {uncaptioned[0].name}.")
+    return samples
+
+
+def instances(args: Any) -> list[Sample]:
+    """The samples that the flags name, apart from the class pictures."""
+    folder, caption = (
+        args.train_data_dir or args.instance_data_dir,
+        None if args.caption_column else args.instance_prompt,
+    )
+    if bool(folder) == bool(args.dataset_name):
+        raise OptimumExtError("Give either --dataset_name or a folder (--train_data_dir, or --instance_data_dir).")
+    samples = from_folder(folder, caption, args.caption_column) if folder else from_hub(args, caption)
+    if not samples:
+        raise OptimumExtError(f"{args.dataset_name} has no rows.")
+    return samples[: args.max_train_samples] * args.repeats

@@ -1,0 +1,183 @@
+"""What the loop needs to know about a model, and what the models have in common."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from .. import backends
+from ..compat import Module
+from ..errors import OptimumExtError, require
+from ..patches import record
+from ..patches.moving import move
+from .store import Entry
+
+DTYPES = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Recipe:
+    """`args` holds the command's flags. Without `args.rank` the whole denoiser is trained, and with it a LoRA."""
+
+    pipeline_class: str
+    denoiser_name: str
+    text_encoder_names: tuple[str, ...]
+
+    def __init__(self, pipe: Any, args: Any, device: torch.device) -> None:
+        self.pipe, self.args, self.device, self.backend = pipe, args, device, backends.of(device)
+        self.dtype = DTYPES[args.mixed_precision]
+        self.denoiser, self.vae = getattr(pipe, self.denoiser_name), pipe.vae
+        self.text_encoders = [getattr(pipe, name) for name in self.text_encoder_names]
+        self.trained = [self.denoiser, *(self.text_encoders if args.train_text_encoder else [])]
+        self.idle = [model for model in (self.vae, *self.text_encoders) if model not in self.trained]
+        self.schedule = self.training_schedule()
+        pipe.set_progress_bar_config(disable=True)
+        record.override(self.vae, "decode", _decode_in_fp32)
+
+    def training_schedule(self) -> Any:
+        raise NotImplementedError
+
+    def encode_pixels(self, pixels: Tensor) -> Entry:
+        """The `mean`, and the `std` if it has one, of the scaled latents of [1, 3, H, W] pixels."""
+        raise NotImplementedError
+
+    def encode_text(self, caption: str) -> Entry:
+        raise NotImplementedError
+
+    def add_noise(self, latents: Tensor, generator: torch.Generator) -> Entry:
+        """One sample's `noisy` latents, `timestep`, `target` and loss `weight`, on the host."""
+        raise NotImplementedError
+
+    def predict(self, batch: Entry) -> Tensor:
+        raise NotImplementedError
+
+    def drawing_options(self) -> dict[str, Any]:
+        return {}
+
+    def text_dtype(self) -> torch.dtype:
+        return self.dtype
+
+    def lora_targets(self, model: Module) -> list[str]:
+        raise NotImplementedError
+
+    def autocast(self) -> Any:
+        if self.dtype == torch.float32:
+            return contextlib.nullcontext()
+        return torch.autocast(self.device.type, self.dtype)
+
+    def place_models(self) -> None:
+        """Frozen weights in the compute dtype, except the VAE's; on the device, except idle ones under --offload."""
+        dtypes = {self.vae: torch.float32, self.denoiser: self.dtype if self.args.rank else torch.float32}
+        for model in (*self.trained, *self.idle):
+            parked = self.args.offload and model in self.idle
+            place = torch.device("cpu") if parked else self.device
+            move(model.requires_grad_(False).eval(), place, dtypes.get(model, self.text_dtype()))
+
+    def make_trainable(self) -> list[list[torch.nn.Parameter]]:
+        """The weights to train, in fp32: one list for each of `trained`."""
+        for model in self.trained:
+            if self.args.rank:
+                self._add_lora(model)
+            else:
+                model.requires_grad_(True)
+            if self.args.gradient_checkpointing and model is self.denoiser:
+                model.enable_gradient_checkpointing()
+            elif self.args.gradient_checkpointing:
+                model.gradient_checkpointing_enable({"use_reentrant": False})
+        groups = [[weight for weight in model.train().parameters() if weight.requires_grad] for model in self.trained]
+        for weight in (weight for group in groups for weight in group):
+            weight.data = weight.data.float()
+        return groups
+
+    def _add_lora(self, model: Module) -> None:
+        args, targets = self.args, self.lora_targets(model)
+        config = require("peft", "train").LoraConfig(
+            r=args.rank, lora_alpha=args.lora_alpha or args.rank, lora_dropout=args.lora_dropout,
+            init_lora_weights="gaussian", target_modules=targets,
+        )  # fmt: skip
+        names = [name for name, _ in model.named_modules()]
+        if unknown := [target for target in targets if not any(f".{name}".endswith(f".{target}") for name in names)]:
+            raise OptimumExtError(f"{type(model).__name__} has no layer {unknown[0]!r}. See --lora_layers.")
+        model.add_adapter(config)
+
+    @contextlib.contextmanager
+    def using(self, *models: Module) -> Iterator[None]:
+        """Under --offload, bring idle models to the device for as long as they are needed."""
+        parked = [model for model in models if self.args.offload and model in self.idle]
+        try:
+            for model in parked:
+                model.to(self.device)
+            with torch.no_grad():
+                yield
+        finally:
+            for model in parked:
+                model.to("cpu")
+            if parked:
+                self.backend.free_memory()
+
+    def encode_picture(self, picture: Image.Image, chance: float, flip: bool) -> Entry:
+        """Resize, crop at `chance` (from 0 to 1) of the way along, and encode. `geometry` says what was done."""
+        side = min(self.args.resolution, self.args.crop_resolution or self.args.resolution)
+        ratio = self.args.resolution / min(picture.size)
+        width, height = (max(side, round(length * ratio)) for length in picture.size)
+        left, top = round((width - side) * chance), round((height - side) * chance)
+        box = (left / width * picture.width, top / height * picture.height)
+        box += ((left + side) / width * picture.width, (top + side) / height * picture.height)
+        crop = np.array(picture.resize((side, side), Image.Resampling.LANCZOS, box=box))
+        pixels = torch.from_numpy(crop).permute(2, 0, 1)[None].contiguous() / 127.5 - 1
+        if flip:
+            pixels, left = pixels.flip(3), width - side - left
+        entry = {name: value[0] for name, value in self.encode_pixels(pixels.to(self.device)).items()}
+        return {**entry, "geometry": torch.tensor([picture.height, picture.width, top, left, side, side])}
+
+    def example(self, picture: Entry, text: Entry, generator: torch.Generator) -> Entry:
+        latents = picture["mean"]
+        if "std" in picture:
+            latents = latents + picture["std"] * torch.randn(latents.shape, generator=generator)
+        return {**text, "geometry": picture["geometry"], **self.add_noise(latents, generator)}
+
+    def loss(self, batch: Entry) -> Tensor:
+        with self.autocast():
+            prediction = self.predict(batch)
+        errors = (prediction.float() - batch["target"]).square().mean((1, 2, 3))
+        return (errors * batch["weight"]).sum() / self.args.train_batch_size
+
+    def draw(self, prompt: str, seeds: list[int]) -> list[Image.Image]:
+        """Draw with the weights as they are now. It uses no random numbers but its own."""
+        side = min(self.args.resolution, self.args.crop_resolution or self.args.resolution)
+        modes = [model.training for model in self.trained]
+        generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+        options = {"height": side, "width": side, "num_inference_steps": self.args.num_inference_steps}
+        try:
+            with self.using(*self.idle), self.autocast():
+                for model in self.trained:
+                    model.eval()
+                return self.pipe(
+                    [prompt] * len(seeds), generator=generators, **options, **self.drawing_options(),
+                    callback_on_step_end=lambda *_: self.backend.step() or {},
+                ).images  # fmt: skip
+        finally:
+            for model, mode in zip(self.trained, modes, strict=True):
+                model.train(mode)
+
+    def save_lora(self, folder: Path) -> None:
+        from diffusers.utils import convert_state_dict_to_diffusers
+
+        # A file without metadata is loaded at alpha = rank, so the ratio goes into the weights.
+        ratio, layers = (self.args.lora_alpha or self.args.rank) / self.args.rank, {}
+        for name, model in zip((self.denoiser_name, *self.text_encoder_names), self.trained, strict=False):
+            weights = require("peft", "train").get_peft_model_state_dict(model)
+            weights = {key: weight.cpu() * (ratio if "lora_B" in key else 1) for key, weight in weights.items()}
+            layers[f"{name}_lora_layers"] = (
+                weights if model is self.denoiser else convert_state_dict_to_diffusers(weights)
+            )
+        self.pipe.save_lora_weights(folder, **layers)
+
+
+def _decode_in_fp32(vae: Module, latents: Tensor, *args: Any, **kwargs: Any) -> Any:
+    with torch.autocast(latents.device.type, enabled=False):
+        return record.stock(vae, "decode")(latents.float(), *args, **kwargs)

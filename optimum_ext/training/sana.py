@@ -1,0 +1,63 @@
+"""Sana: flow matching."""
+
+from typing import Any
+
+import torch
+from diffusers import FlowMatchEulerDiscreteScheduler
+from diffusers.training_utils import compute_density_for_timestep_sampling, compute_loss_weighting_for_sd3
+from torch import Tensor
+
+from ..compat import Module
+from .recipe import Recipe
+from .store import Entry
+
+
+class Sana(Recipe):
+    pipeline_class = "SanaPipeline"
+    denoiser_name = "transformer"
+    text_encoder_names = ("text_encoder",)
+
+    def training_schedule(self) -> Any:
+        return FlowMatchEulerDiscreteScheduler.from_config(self.pipe.scheduler.config)
+
+    def text_dtype(self) -> torch.dtype:
+        return torch.float32 if self.dtype == torch.float32 else torch.bfloat16  # Gemma overflows fp16
+
+    def lora_targets(self, model: Module) -> list[str]:
+        return self.args.lora_layers or ["to_k", "to_q", "to_v"]
+
+    def _text_options(self) -> dict[str, Any]:
+        instruction = self.args.complex_human_instruction
+        return {
+            "max_sequence_length": self.args.max_sequence_length,
+            "complex_human_instruction": [instruction] if instruction else None,
+        }
+
+    def drawing_options(self) -> dict[str, Any]:
+        return {**self._text_options(), "use_resolution_binning": False}
+
+    def encode_pixels(self, pixels: Tensor) -> Entry:
+        return {"mean": self.vae.encode(pixels).latent * self.vae.config.scaling_factor}
+
+    def encode_text(self, caption: str) -> Entry:
+        text, mask, *_ = self.pipe.encode_prompt(caption, False, device=self.device, **self._text_options())
+        return {"text": text[0], "mask": mask[0]}
+
+    def add_noise(self, latents: Tensor, generator: torch.Generator) -> Entry:
+        args, steps = self.args, self.schedule.config.num_train_timesteps
+        noise = torch.randn(latents.shape, generator=generator)
+        share = compute_density_for_timestep_sampling(
+            args.weighting_scheme, 1, args.logit_mean, args.logit_std, args.mode_scale, generator=generator
+        )
+        place = int((share * steps).clamp(0, steps - 1))
+        sigma = self.schedule.sigmas[place]
+        return {
+            "noisy": (1 - sigma) * latents + sigma * noise,
+            "target": noise - latents,
+            "timestep": self.schedule.timesteps[place] * self.denoiser.config.timestep_scale,
+            "weight": compute_loss_weighting_for_sd3(args.weighting_scheme, sigma),
+        }
+
+    def predict(self, batch: Entry) -> Tensor:
+        noisy, text = batch["noisy"].to(self.dtype), batch["text"].to(self.dtype)
+        return self.denoiser(noisy, text, batch["timestep"], encoder_attention_mask=batch["mask"]).sample

@@ -1,0 +1,75 @@
+"""SDXL: predict the noise, or the velocity."""
+
+from typing import Any
+
+import torch
+from diffusers import DDPMScheduler
+from torch import Tensor
+
+from ..compat import Module
+from ..errors import OptimumExtError
+from .recipe import Recipe
+from .store import Entry
+
+
+class Sdxl(Recipe):
+    pipeline_class = "StableDiffusionXLPipeline"
+    denoiser_name = "unet"
+    text_encoder_names = ("text_encoder", "text_encoder_2")
+
+    def training_schedule(self) -> Any:
+        scheduler = self.pipe.scheduler
+        kind = self.args.prediction_type or scheduler.config.prediction_type
+        if kind not in ("epsilon", "v_prediction"):
+            raise OptimumExtError(f"The prediction type {kind} is not supported. See --prediction_type.")
+        self.pipe.scheduler = type(scheduler).from_config(scheduler.config, prediction_type=kind)
+        return DDPMScheduler.from_config(scheduler.config, prediction_type=kind)
+
+    def lora_targets(self, model: Module) -> list[str]:
+        if model is self.denoiser:
+            return self.args.lora_layers or ["to_k", "to_q", "to_v", "to_out.0"]
+        # Nothing reads the first encoder's last layer, and a weight with no gradient would stall the other ranks.
+        depth = model.config.num_hidden_layers - (model is self.text_encoders[0])
+        return [f"layers.{layer}.self_attn.{name}_proj" for layer in range(depth) for name in ("q", "k", "v", "out")]
+
+    def encode_pixels(self, pixels: Tensor) -> Entry:
+        posterior, scale = self.vae.encode(pixels).latent_dist, self.vae.config.scaling_factor
+        return {"mean": posterior.mean * scale, "std": posterior.std * scale}
+
+    def encode_text(self, caption: str) -> Entry:
+        options = {"padding": "max_length", "truncation": True, "return_tensors": "pt"}
+        tokenizers = (self.pipe.tokenizer, self.pipe.tokenizer_2)
+        ids = [
+            tokenizer(caption, max_length=tokenizer.model_max_length, **options).input_ids for tokenizer in tokenizers
+        ]
+        entry = {"ids": ids[0], "ids_2": ids[1]}
+        if not self.args.train_text_encoder:
+            entry = self._embed(*(part.to(self.device) for part in ids))
+        return {name: value[0] for name, value in entry.items()}
+
+    def _embed(self, *ids: Tensor) -> Entry:
+        outputs = [model(part, output_hidden_states=True) for model, part in zip(self.text_encoders, ids, strict=True)]
+        return {"text": torch.cat([output.hidden_states[-2] for output in outputs], -1), "pooled": outputs[1][0]}
+
+    def add_noise(self, latents: Tensor, generator: torch.Generator) -> Entry:
+        noise = torch.randn(latents.shape, generator=generator)
+        noise += self.args.noise_offset * torch.randn(len(latents), 1, 1, generator=generator)
+        timestep = torch.randint(self.schedule.config.num_train_timesteps, (), generator=generator)
+        signal = self.schedule.alphas_cumprod[timestep]
+        velocity = self.schedule.config.prediction_type == "v_prediction"
+        weight = torch.tensor(1.0)
+        if self.args.snr_gamma is not None:
+            snr = signal / (1 - signal)
+            weight = snr.clamp(max=self.args.snr_gamma) / (snr + 1 if velocity else snr.clamp(min=1e-12))
+        return {
+            "noisy": signal.sqrt() * latents + (1 - signal).sqrt() * noise,
+            "target": signal.sqrt() * noise - (1 - signal).sqrt() * latents if velocity else noise,
+            "timestep": timestep,
+            "weight": weight,
+        }
+
+    def predict(self, batch: Entry) -> Tensor:
+        text = self._embed(batch["ids"], batch["ids_2"]) if self.args.train_text_encoder else batch
+        # The time ids are sizes in pixels. bf16 would round them, and the UNet embeds them in fp32.
+        added = {"text_embeds": text["pooled"], "time_ids": batch["geometry"].float()}
+        return self.denoiser(batch["noisy"], batch["timestep"], text["text"], added_cond_kwargs=added).sample

@@ -1,0 +1,79 @@
+"""Latents and text embeddings on disk, one file for each, named by everything that went into it."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from .. import files, images
+from ..compat import Module
+from ..errors import OptimumExtError
+from ..parallel import group
+from .data import Sample
+
+FORMAT_VERSION = 1  # part of every name, so entries of another version are simply not found
+Entry = dict[str, Tensor]
+
+
+def fingerprint(*models: Module) -> str:
+    """A digest of every weight and setting."""
+    hashed = hashlib.sha256()
+    for model in models:
+        config = model.config.to_dict() if hasattr(model.config, "to_dict") else model.config
+        hashed.update(
+            json.dumps({k: v for k, v in config.items() if k[0] != "_"}, sort_keys=True, default=str).encode()
+        )
+        for weight in model.state_dict().values():
+            hashed.update(weight.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return hashed.hexdigest()
+
+
+def check_pictures(samples: list[Sample]) -> None:
+    """Decode each picture once, on one rank, and give every rank its digest. A damaged one is named."""
+    distinct = list({id(sample): sample for sample in samples}.values())
+    digests, damaged = {}, []
+    for place in range(group.rank(), len(distinct), group.size()):
+        try:
+            content = distinct[place].read()
+            images.decode(content, distinct[place].name)
+            digests[place] = hashlib.sha256(content).hexdigest()
+        except OptimumExtError as error:
+            damaged.append(str(error))
+    shares = group.gather((digests, damaged))
+    if damaged := [message for _, messages in shares for message in messages]:
+        raise OptimumExtError(" ".join(damaged[:5]) + (f" And {len(damaged) - 5} more." if len(damaged) > 5 else ""))
+    for share, _ in shares:
+        for place, digest in share.items():
+            distinct[place].digest = digest
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = files.make_folder(folder)
+
+    def path(self, *ingredients: Any) -> Path:
+        name = hashlib.sha256(json.dumps([FORMAT_VERSION, *ingredients]).encode()).hexdigest()
+        return self.folder / name[:2] / f"{name}.safetensors"
+
+    def fill(self, recipes: dict[Path, Callable[[], Entry]], label: str) -> None:
+        """Compute the entries that are missing. Ranks take turns, and meet only when all have finished."""
+        own = [path for path in list(recipes)[group.rank() :: group.size()] if not path.exists()]
+        for path in tqdm(own, label, disable=group.rank() != 0 or not own):
+            entry = {name: tensor.cpu().contiguous().clone() for name, tensor in recipes[path]().items()}
+            with files.replacing(path) as scratch:
+                safetensors.torch.save_file(entry, scratch)
+        group.gather(None)
+        if not all(path.exists() for path in recipes):
+            raise OptimumExtError(f"Some ranks' entries are not in {self.folder}. All nodes must share that folder.")
+
+    def read(self, path: Path) -> Entry:
+        try:
+            return safetensors.torch.load(path.read_bytes())
+        except (OSError, safetensors.SafetensorError) as error:
+            raise OptimumExtError(f"{path} is damaged ({error}). Delete it, and resume.") from error
