@@ -9,14 +9,15 @@ from typing import Any, TypeVar
 import torch
 
 from . import backends, encoding, patches, quantization
-from .compat import Module
+from .compat import Module, accepts
 from .diffusion import network, pipeline
 from .errors import OptimumExtError
 from .generation import engine, loop, many
 from .graphs import saved
+from .graphs.runtime import forward_from_host
 from .options import MAX_GRAPHS, PatchOptions, RunOptions
 from .parallel import group, shard
-from .patches import dense
+from .patches import dense, record
 from .patches.moving import move
 from .reporting import Report, describe
 
@@ -81,7 +82,7 @@ def optimize(
         raise OptimumExtError("This model is optimum-habana's. Drop adapt_transformers_to_gaudi(), or only call patch.")
     fp8 = config and quantization.Quantization(whole, config, place, dtype, ranks)
 
-    patches.patch(whole, PatchOptions(**patch_options))
+    patches.patch(whole, dataclasses.replace(patches.options_of(patches.main_model(whole)), **patch_options))
     if ranks > 1:
         shard.apply(whole, place, dtype)
     for model in models:
@@ -144,5 +145,10 @@ def _install_runtimes(model: Module, options: RunOptions) -> None:
         return
     for tower in encoding.towers(model):
         encoding.Encoder.attach(tower, options)
-    for part in network.networks(model):
+    if getattr(getattr(model, "config", None), "force_upcast", False) and model.dtype == torch.float16:
+        options = dataclasses.replace(options, graphs="off")  # the pipeline casts such a VAE to and fro at every call
+    parts = network.networks(model)
+    for part in parts:
         network.Network.attach(part, options)
+    if not parts and accepts(model.forward, "timestep"):  # an unknown network gets its timesteps from the host too
+        record.override(model, "forward", forward_from_host)

@@ -77,6 +77,15 @@ def text_tower_mask(mask: Tensor, causal: bool) -> Tensor:
     return keep
 
 
+def names_max_length(model: Module, keywords: dict[str, Any]) -> bool:
+    """Whether a `max_length` of 20 is the caller's own. transformers 4 cannot tell one in a config from its default."""
+    from transformers import GenerationConfig
+
+    configs = [config for config in (keywords.get("generation_config"), model.generation_config) if config]
+    in_config = GenerationConfig().max_length is None and any(config.max_length for config in configs)
+    return "max_length" in keywords or in_config
+
+
 def pooled(features: Any) -> Tensor:
     """The tensor in what `get_text_features` or `get_image_features` returned."""
     return features if isinstance(features, Tensor) else features.pooler_output

@@ -39,7 +39,8 @@ class Encoder(Runtime):
         if self.bucketed and not self.training(*inputs.values()):
             try:
                 with self.exclusive():
-                    return self._in_graph(inputs)
+                    result = self._in_graph(inputs)
+                return self.guarded(result)
             except Uncovered as reason:
                 self.note_slow_path(f"{reason}, so it runs without graphs")
         return record.stock(self.model, "forward")(**trees.moved(inputs, self.device))

@@ -5,6 +5,7 @@ import itertools
 
 import checkpoints
 import diffusers as D
+import numpy as np
 import pytest
 import torch
 from helpers import assert_draws_as_stock, draw, optimized
@@ -146,7 +147,7 @@ def test_ip_adapter_scales(device):
     fast, stock = pair("sd", device)
     embeds, results = [torch.randn(2, 1, 10, generator=torch.Generator().manual_seed(0))], []
     checkpoints.load_ip_adapter(fast), checkpoints.load_ip_adapter(stock)
-    for scale in (0, 0.5, 1):
+    for scale in (0, *np.linspace(0.5, 1, 2)):
         fast.set_ip_adapter_scale(scale), stock.set_ip_adapter_scale(scale)
         results.append(assert_draws_as_stock(fast, stock, ip_adapter_image_embeds=embeds, num_inference_steps=2))
     assert all_differ(results) and not optimum_ext.report(fast).left
@@ -168,7 +169,7 @@ def test_controlnet_scales_and_pictures_share_their_graphs(family, device):
 
 
 @pytest.mark.on(*GRAPHS)
-@pytest.mark.parametrize("change", ["processor", "forward", "freeu"])
+@pytest.mark.parametrize("change", ["processor", "forward", "freeu", "slicing"])
 def test_what_a_graph_would_freeze_runs_without_one(change, device):
     class Fading(D.models.attention_processor.AttnProcessor2_0):
         calls = 0
@@ -185,10 +186,12 @@ def test_what_a_graph_would_freeze_runs_without_one(change, device):
             block.attn1.set_processor(Fading())
         elif change == "forward":
             block.ff.forward = lambda hidden: hidden
+        elif change == "slicing":
+            pipe.enable_attention_slicing()
         else:
             pipe.enable_freeu(0.9, 0.2, 1.5, 1.6)
     with pytest.warns(UserWarning, match="without graphs"):
-        assert error(assert_draws_as_stock(fast, stock), plain) > 1e-4
+        assert (error(assert_draws_as_stock(fast, stock), plain) > 1e-4) == (change != "slicing")
     assert ("Fading is kept" in str(optimum_ext.report(fast).left)) == (change == "processor")
 
 
@@ -226,3 +229,26 @@ def test_the_unet_in_fp8(device, tmp_path, monkeypatch):
     fast = optimized(stock, device, quant_config="maxabs_quant")
     assert fast.unet.conv_out.weight.dtype == torch.float8_e4m3fn
     assert 1e-3 < error(draw(fast, guidance_scale=1.5), expected) < 0.15
+
+
+def test_a_changed_padding_mode_takes_effect(device):
+    fast, stock = pair("sd", device)
+    plain = assert_draws_as_stock(fast, stock)
+    fast.unet.conv_in.padding_mode = stock.unet.conv_in.padding_mode = "reflect"
+    assert all_differ([plain, assert_draws_as_stock(fast, stock)])
+
+
+def test_a_network_that_is_not_known_still_gets_its_timesteps(device):
+    base = checkpoints.flux()
+    control = D.FluxControlNetModel.from_transformer(base.transformer, 1, 1, attention_head_dim=16, num_attention_heads=2)
+    stock = D.FluxControlNetPipeline(**base.components, controlnet=optimum_ext.samples.randomized(control))
+    assert_draws_as_stock(optimized(stock, device), stock, control_image=PICTURE)
+
+
+@pytest.mark.on(*GRAPHS)
+def test_a_vae_that_is_upcast_builds_nothing_on_the_second_call(device):
+    fast, built = optimized(checkpoints.sdxl(), device, dtype=torch.float16), []
+    for _ in range(2):
+        draw(fast, num_inference_steps=1)
+        built.append(optimum_ext.report(fast).graphs_built)
+    assert built[0] == built[1] > 0

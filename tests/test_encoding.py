@@ -48,6 +48,9 @@ def test_many_shapes_share_a_few_graphs(device):
 def test_training_and_hooks_leave_the_graphs(device):
     stock, inputs = samples.clip(), batch(2, 5)
     fast = optimized(stock, device)
+    with pytest.raises(optimum_ext.OptimumExtError, match="no gradients in eval mode"):
+        fast(**inputs, return_loss=True).loss.backward()
+    fast.zero_grad()
     fast.train()(**inputs, return_loss=True).loss.backward()
     stock(**inputs, return_loss=True).loss.backward()
     assert error(fast.text_model.final_layer_norm.weight.grad, stock.text_model.final_layer_norm.weight.grad) < 1e-4

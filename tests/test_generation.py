@@ -273,3 +273,57 @@ def test_real_shapes_of_llava_next_mistral_at_reduced_depth():
         "llava_next", {**text, "head_dim": 128, "num_hidden_layers": 1}, vision, image_grid_pinpoints=pinpoints
     )
     assert_logits_as_stock(optimized(stock, "cpu"), stock, samples.vlm_inputs(stock, [(9, [(120, 600)])]))
+
+
+def test_a_generous_limit_costs_memory_only_as_the_answer_grows(device, monkeypatch):
+    monkeypatch.setattr("optimum_ext.generation.batch._FIRST_ROOM", 3)
+    stock = samples.decoder("llama")
+    fast, inputs = optimized(stock, device, bucket_size=8), samples.vlm_inputs(stock, [(5, []), (3, [])])
+    assert_generates_as_stock(fast, stock, inputs, max_new_tokens=40, eos_token_id=None, repetition_penalty=2.0)
+    assert_generates_as_stock(fast, stock, inputs, max_new_tokens=10**12, eos_token_id=list(range(samples.VOCABULARY)))
+
+
+def test_settings_in_the_models_generation_config(fast, stock):
+    inputs = samples.vlm_inputs(stock, [(5, [])])
+    for model in (fast, stock):
+        model.generation_config.max_length = 20
+    answer = assert_generates_as_stock(fast, stock, inputs, max_new_tokens=None, eos_token_id=None)
+    fast.generation_config.ignore_eos = True
+    assert fast.generate(**inputs, eos_token_id=int(answer[0, 0]))[:, 5:].equal(answer)
+
+
+@pytest.mark.parametrize("change", ["feature layer", "window", "vocabulary"])
+def test_a_changed_config_takes_effect(change, fast, stock, inputs, device):
+    assert_generates_as_stock(fast, stock, inputs)
+    for model in (fast, stock):
+        if change == "vocabulary":
+            model.resize_token_embeddings(120, mean_resizing=False)
+        model.config.vision_feature_layer = 1 if change == "feature layer" else -2
+        model.config.text_config.sliding_window = 5 if change == "window" else None
+    if change == "vocabulary":
+        fast.load_state_dict(stock.state_dict())
+    assert_logits_as_stock(fast, stock, inputs)
+
+
+@pytest.mark.parametrize("change", ["hook", "prompt tuning", "autocast"])
+def test_code_around_the_layers_takes_the_stock_loop(change, device):
+    import peft
+
+    stock, ids = samples.decoder("llama"), torch.arange(3, 9)[None]
+    models = [optimized(stock, device), optimum_ext.patch(stock).to(device)]
+    for place, model in enumerate(models):
+        torch.manual_seed(0)
+        if change == "hook":
+            model.register_forward_hook(lambda _, args, output: output.logits.neg_() is None or None)
+        elif change == "prompt tuning":
+            models[place] = peft.get_peft_model(model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4))
+    with pytest.warns(UserWarning, match="stock loop"), torch.autocast(device, torch.bfloat16, change == "autocast"):
+        ours, expected = (model.eval().generate(input_ids=ids.to(device), max_new_tokens=4) for model in models)
+    assert ours.equal(expected)
+
+
+def test_optimizing_in_inference_mode_and_calling_forward_from_the_host(stock, inputs, device):
+    with torch.inference_mode():
+        fast = optimum_ext.optimize(samples.vlm("llava_next"), device=device, dtype=torch.float32)
+        assert_generates_as_stock(fast, stock, inputs)
+        assert samples.error(fast(**inputs).logits[:, -1], stock(**inputs).logits[:, -1]) < 1e-5

@@ -132,3 +132,15 @@ def test_generation_compiles_each_graph_whole_and_once():
         for seed in range(3):
             assert_generates_as_stock(fast, stock, samples.vlm_inputs(stock, [(5 + seed, [(16, 16)])], seed))
     assert counts["compile"] == optimum_ext.report(fast).graphs_built == 3 and counts["sdpa"] > 3 * 12
+
+
+def test_a_forgotten_graph_is_not_destroyed_during_a_capture(cache, device):
+    def collecting(x):
+        garbage = [[] for _ in range(20_000)]  # enough to set the collector off
+        return x + len(garbage) * 0 + 1
+
+    other = GraphCache(torch.nn.Linear(1, 1).to(device), torch.device(device), "capture", limit=3)
+    gc.collect()
+    other.run(scaled, torch.ones(1), 2)
+    del other
+    assert [cache.run(collecting, torch.tensor([value])).item() for value in (1.0, 5.0)] == [2, 6]

@@ -41,6 +41,11 @@ def test_a_second_patch_changes_the_options_only(fused_calls):
     assert error(optimum_ext.patch(model)(IDS).logits, plain) < 1e-5 and len(fused_calls) == 2
 
 
+def test_optimize_keeps_the_options_of_an_earlier_patch(fused_calls):
+    optimum_ext.optimize(optimum_ext.patch(samples.decoder("llama"), use_flash_attention=False)).generate(IDS)
+    assert not fused_calls
+
+
 def test_models_that_share_a_config_are_patched_apart(fused_calls):
     config = samples.decoder_config("llama")
     one, other = transformers.LlamaForCausalLM(config), transformers.LlamaForCausalLM(config)

@@ -49,4 +49,4 @@ def test_smolvlm_answers_alike_on_two_ranks(tmp_path):
     for ranks in (1, 2):
         assert spawn(ranks, SCRIPT, *flags, "--output_dir", tmp_path / str(ranks)).stdout.count("tokens/s") == 1
     one, two = (json.loads((tmp_path / name / "results.json").read_text())["output"] for name in "12")
-    assert one == two and "cat" in str(one)
+    assert one == two and "cat" in str(one).lower()

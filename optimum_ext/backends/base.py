@@ -153,7 +153,7 @@ class Backend:
     def synchronize(self) -> None:
         self.api.synchronize()
 
-    def capture(self, run: Callable[[], Any]) -> Captured:
+    def capture(self, run: Callable[[], Any], device: torch.device, shared: list[Any]) -> Captured:
         raise OptimumExtError(f"{self.name} cannot capture graphs. Use graphs='auto'.")
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:

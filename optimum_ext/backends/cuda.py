@@ -36,14 +36,23 @@ class Cuda(Backend):
         with sdpa_kernel(_BEST_FIRST, set_priority=True):
             return super().attention(q, k, v, mask, dropout, causal, scale)
 
-    def capture(self, run: Callable[[], Any]) -> Captured:
+    def capture(self, run: Callable[[], Any], device: torch.device, shared: list[Any]) -> Captured:
         # Recording executes nothing, so the warm-up that CUDA needs is also the one real run.
-        side = torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            first = run()
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
-            outputs = run()
-        torch.cuda.current_stream().wait_stream(side)
-        return Captured(first, outputs, graph.replay, graph.reset)
+        with torch.cuda.device(device):
+            side = torch.cuda.Stream()
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                first = run()
+            # One cache's graphs run in turn and their results are copied out at once, so they can share a pool.
+            pool = shared[0].pool() if shared else None
+            with torch.cuda.graph(graph, pool, side, capture_error_mode="thread_local"):
+                outputs = run()
+            torch.cuda.current_stream().wait_stream(side)
+        shared.append(graph)
+
+        def release() -> None:
+            shared.remove(graph)
+            graph.reset()
+
+        return Captured(first, outputs, graph.replay, release)

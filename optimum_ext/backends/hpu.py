@@ -1,5 +1,6 @@
 """Intel Gaudi, through `habana_frameworks`."""
 
+import functools
 import gc
 import importlib.util
 import os
@@ -118,11 +119,15 @@ class Hpu(Backend):
 
         mark_step()
 
-    def capture(self, run: Callable[[], Any]) -> Captured:
+    @functools.cached_property
+    def _capture_stream(self) -> Any:
+        return self.api.Stream()  # the card has few, and never takes one back
+
+    def capture(self, run: Callable[[], Any], device: torch.device, shared: list[Any]) -> Captured:
         # Not `wrap_in_hpu_graph`: it never evicts, ignores dtypes, and adopts its first caller's tensors.
         graph = self.api.HPUGraph()
         self.synchronize()
-        with self.api.stream(self.api.Stream()):
+        with self.api.stream(self._capture_stream):
             graph.capture_begin()
             try:
                 outputs = run()

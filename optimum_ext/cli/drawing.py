@@ -15,7 +15,7 @@ from .. import api, backends, files, profiling
 from ..backends.base import Backend
 from ..compat import accepts
 from ..errors import OptimumExtError
-from ..graphs import manifest
+from ..graphs import manifest, saved
 from ..parallel import group
 from ..quantization import config
 from . import flags, pipelines
@@ -37,7 +37,7 @@ def plan(args: Namespace) -> list[dict[str, Any]]:
             columns[flag.replace("prompts", "prompt")] = texts * (len(prompts) // len(texts))
     each = args.num_images_per_prompt
     return [
-        {"seed": (args.seed + k) % 2**64, **{key: texts[k // each] for key, texts in columns.items()}}
+        {"seed": args.seed + k, **{key: texts[k // each] for key, texts in columns.items()}}
         for k in range(len(prompts) * each)
     ]
 
@@ -95,6 +95,8 @@ def run(args: Namespace) -> None:
     if args.pipeline_save_dir and (rank == 0 or ending):
         pipe.save_pretrained(f"{Path(args.pipeline_save_dir)}{ending}")
     api.optimize(pipe, tensor_parallel=sharded, quant_config=args.quant_config or False, **options)
+    if args.graph_dir:
+        saved.runtimes_of(pipe)  # refuses now what could not be saved afterwards
     if args.graph_dir and (Path(args.graph_dir) / manifest.NAME).exists():
         api.load_graphs(pipe, args.graph_dir)
     built = api.report(pipe).graphs_built

@@ -21,6 +21,12 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def seed(text: str) -> int:
+    if natural(text) >= 2**32:
+        raise ArgumentTypeError(f"{text!r} is not below 2**32")
+    return int(text)
+
+
 def add_always_on(parser: ArgumentParser, flags: dict[str, str]) -> None:
     group = parser.add_argument_group("accepted for optimum-habana's commands")
     for flag, meaning in flags.items():

@@ -43,7 +43,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--limit_hpu_graphs", action="store_true", help="leave the prompt's pass out of graphs, to save memory")
     add("--ignore_eos", action="store_true", help="always run to --max_new_tokens")
     add("--do_sample", action="store_true", help="sample instead of taking the likeliest token")
-    add("--seed", type=natural, default=27)
+    add("--seed", type=flags.seed, default=27)
     add("--output_dir", help="where results.json goes")
     flags.add_device_flags(parser)
     flags.add_always_on(

@@ -92,4 +92,4 @@ def settings(args: Namespace) -> dict[str, Any]:
     """The keywords that all calls share, apart from pictures."""
     optional = {"height": args.height, "width": args.width, "eta": args.eta, "strength": args.strength}
     chosen = {"num_inference_steps": args.num_inference_steps, "guidance_scale": args.guidance_scale}
-    return chosen | {key: value for key, value in optional.items() if value or (key == "strength" and value == 0)}
+    return chosen | {key: value for key, value in optional.items() if value}

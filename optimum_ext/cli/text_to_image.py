@@ -38,7 +38,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--num_inference_steps", type=positive, default=50)
     add("--guidance_scale", type=float, default=7.5)
     add("--eta", type=float, default=0.0, help="DDIM's noise")
-    add("--seed", type=natural, default=42, help="image k, counted from 0, is drawn from seed + k")
+    add("--seed", type=flags.seed, default=42, help="image k, counted from 0, is drawn from seed + k")
     add("--use_freeu", action="store_true", help="FreeU; the UNet then runs without graphs")
     add("--use_zero_snr", action="store_true", help="rescale the schedule to zero terminal SNR")
     add("--base_image", help="a picture to start from; with --mask_image, to paint into")
@@ -85,6 +85,10 @@ def run(args: Namespace) -> None:
         raise OptimumExtError(f"--use_habana and --device {args.device} disagree. Give one of them.")
     if (args.mask_image or args.strength is not None) and not args.base_image:
         raise OptimumExtError("--mask_image and --strength need --base_image.")
+    if args.strength is not None and not 1 <= args.strength * args.num_inference_steps <= args.num_inference_steps:
+        raise OptimumExtError("--strength must be at most 1, and leave at least one of --num_inference_steps.")
+    if args.base_image and args.strength is None and args.num_inference_steps == 1:
+        raise OptimumExtError("One step from --base_image needs --strength 1.")
     if args.lora_scale is not None and not args.lora_id:
         raise OptimumExtError("--lora_scale needs --lora_id.")
     if bool(args.height) != bool(args.width):

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from numbers import Real
 from typing import Any
 
 import torch
@@ -58,7 +59,8 @@ class Network(Runtime):
         if not self.training(*inputs.values()):
             try:
                 with self.exclusive():
-                    return self._run(inputs)
+                    result = self._run(inputs)
+                return self.guarded(result)
             except Uncovered as reason:
                 self.note_slow_path(f"{reason}, so it runs without graphs")
         return record.stock(self.model, "forward")(**trees.moved(inputs, self.device))
@@ -67,7 +69,7 @@ class Network(Runtime):
         if self.refresh() or not self.in_pipeline:
             self.set_in_pipeline(self.in_pipeline)
         numbers = {
-            name: torch.tensor(float(inputs[name])) for name in _NUMBERS if type(inputs.get(name)) in (int, float)
+            name: torch.tensor(float(inputs[name])) for name in _NUMBERS if isinstance(inputs.get(name), Real)
         }
         result = self.graphs.run(self.denoise, {**inputs, **numbers}, self._context(inputs))
         if patches.origin(self.model) != "ControlNetModel":  # whose step ends with the UNet's
@@ -78,7 +80,7 @@ class Network(Runtime):
     def _context(self, inputs: dict[str, Any]) -> Context | None:
         """The cross-attention keys and values, computed once for each prompt."""
         text = inputs.get("encoder_hidden_states")
-        if not (self.in_pipeline and self._reusing() and isinstance(text, Tensor)) or self.graphs.snapshot.obstacle:
+        if not (self.in_pipeline and self._reusing() and isinstance(text, Tensor)) or self.graphs.obstacle:
             return None
         if text.is_inference():  # a callback could write to it unnoticed
             return None

@@ -13,6 +13,7 @@ from .pictures import TEXT
 from .prefixes import Prefix, common_length
 from .request import Request
 
+_FIRST_ROOM = 256  # new tokens that a row has room for before its cache must grow
 _WORTHWHILE = 0.9  # a prefix is used if what remains is at most this share, since the rest then needs a mask
 
 
@@ -29,7 +30,7 @@ class Batch:
 
     def _room_for(self, request: Request) -> int:
         length = len(request.ids)
-        needed = max(length + request.limit, self.engine.prompt_length(length, self.bucket_size))
+        needed = max(length + min(request.limit, _FIRST_ROOM), self.engine.prompt_length(length, self.bucket_size))
         return self.engine.cache_length(needed, self.bucket_size)
 
     def _span(self, length: int) -> int:
@@ -144,6 +145,9 @@ class Batch:
     def decode(self) -> None:
         rows = zip(self.requests, self.chosen, strict=True)
         reach = max(len(request.ids) + count for request, count in rows if request and not request.finished)
+        if reach >= self.capacity:
+            most = max(len(request.ids) + request.limit for request in self.requests if request)
+            self._enlarge(self.engine.cache_length(min(2 * self.capacity, most), self.bucket_size))
         self.engine.graphs.run(self.engine.decoder.decode, self._span(reach), states=(self.state,))
         self.engine.backend.step()
         self.engine.steps += 1

@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import compat, patches
 from ..compat import Module
 from ..errors import Uncovered
-from ..graphs import trees
+from ..graphs import snapshot, trees
 from ..graphs.buckets import bucket
 from ..graphs.cache import Key, State
 from ..graphs.runtime import Runtime
@@ -18,6 +18,7 @@ from ..patches import record
 from ..patches.decoder import FAMILIES
 from . import request
 from .decoder import Decoder
+from .pictures import tile_tokens
 from .prefixes import Prefixes
 from .vision import Vision
 
@@ -75,12 +76,19 @@ class Engine(Runtime):
             self.obstacle = str(reason)
             return
         self.decoder = Decoder(model, text, self.body)
+        towers = [] if self.body is None else [self.body, *self.body.children()]
+        self.containers = [model, text, *(module for module in towers if hasattr(module, "config"))]
         self._new_stores()
+
+    def _layout(self) -> tuple[Any, ...]:
+        """What the caches and the pool are sized by."""
+        text = self.decoder.text
+        return text.norm.weight.dtype, text.config.vocab_size, self.body and tile_tokens(self.body.config)
 
     def _new_stores(self) -> None:
         asked = self.options.prefix_cache
         budget = 0 if self.options.measuring else self.backend.prefix_bytes if asked is True else int(asked)
-        self.dtype = self.decoder.text.norm.weight.dtype
+        self.layout = self._layout()
         self.vision = None if self.body is None else Vision(self.body, self.graphs, budget // 4)
         self.prefixes = Prefixes(budget - (self.vision.kept_bytes if self.vision else 0))
         self.probed: Tensor | None = None
@@ -91,21 +99,34 @@ class Engine(Runtime):
 
     def read(self, kwargs: dict[str, Any], extras: dict[str, Any]) -> request.Call:
         """Raises `Uncovered` where the stock loop must take the call."""
-        if self.obstacle or self.model.training:
-            raise Uncovered(self.obstacle or "the model is in training mode")
+        if reason := self.obstacle or self._passing_obstacle():
+            raise Uncovered(reason)
         own = {name: value for name, value in kwargs.items() if name not in ("streamer", "synced_gpus", "tokenizer")}
         return request.read(self.model, self.body, own, extras.get("ignore_eos", False))
+
+    def _passing_obstacle(self) -> str | None:
+        if self.model.training or torch.is_autocast_enabled(self.device.type):
+            return "the model is in training mode" if self.model.training else "autocast is on"
+        # The static loop calls the layers themselves, and would pass over code around them.
+        for module in self.containers:
+            if reason := snapshot.foreign_code(module):
+                return f"its {type(module).__name__} {reason}"
+        prepare = vars(self.model).get("prepare_inputs_for_generation")
+        adapter = getattr(getattr(prepare, "__self__", None), "active_peft_config", None)
+        if prepare and (snapshot.is_foreign(prepare) or getattr(adapter, "is_prompt_learning", False)):
+            return "its inputs are rewritten at each step, as by prompt tuning"
+        return None
 
     def refresh(self, thorough: bool = True) -> bool:
         changed = super().refresh()
         self.graphs.epoch += thorough
-        if self.dtype != self.decoder.text.norm.weight.dtype:
+        if self.layout != self._layout():
             self.clear()
             self._new_stores()
         if thorough and self.prefixes.limit:
             earlier, self.probed = self.probed, self.graphs.run(self.probe, light=True, to_host=True)
             changed |= earlier is None or not torch.equal(earlier, self.probed)
-        if changed or self.graphs.snapshot.obstacle:  # a hook can change what a layer computes at any time
+        if changed or self.graphs.obstacle:  # a hook can change what a layer computes at any time
             self.era += 1
             self.prefixes.entries.clear()
             if self.vision:
@@ -132,7 +153,7 @@ class Engine(Runtime):
             self.return_cache(states[0])
 
     def clear(self) -> None:
-        self.graphs.drop(lambda graph: True)
+        super().clear()
         self.idle.clear()
 
     def prompt_length(self, length: int, step: int | None) -> int:

@@ -13,7 +13,7 @@ from .. import patches
 from ..compat import Module
 from ..errors import Uncovered
 from ..graphs import trees
-from ..graphs.runtime import by_name
+from ..graphs.runtime import by_name, forward_from_host
 from ..options import PatchOptions, check_positive
 from ..parallel import group
 from ..patches import record
@@ -42,11 +42,12 @@ class Generating(Engine):
     @staticmethod
     def install(model: Module) -> None:
         record.override(model, "generate", generate)
+        record.override(model, "forward", forward_from_host)
 
 
-def take_habana_keywords(kwargs: dict[str, Any]) -> dict[str, Any]:
+def take_habana_keywords(model: Module, kwargs: dict[str, Any]) -> dict[str, Any]:
     """Remove optimum-habana's keywords from `kwargs`, and return those that were set there or in a config."""
-    config = kwargs.get("generation_config")
+    config = kwargs.get("generation_config") or model.generation_config
     names = (*_KERNEL_KEYWORDS, *_LOOP_KEYWORDS, *_SETTLED_KEYWORDS)
     found = {name: kwargs.pop(name, getattr(config, name, None)) for name in names}
     if found["bucket_size"] in (-1, 0):  # its ways to say "not set"
@@ -75,7 +76,7 @@ def generate(model: Module, *args: Any, **kwargs: Any) -> Any:
     kwargs = by_name(model, "generate", args, kwargs)
     if kwargs.get("inputs") is not None:
         kwargs["input_ids"] = kwargs.pop("inputs")
-    extras = take_habana_keywords(kwargs)
+    extras = take_habana_keywords(model, kwargs)
     engine = Generating.of(model)
     with engine.exclusive(), kernel_options(model, extras):
         try:
@@ -97,6 +98,8 @@ def _stock_loop(engine: Engine, kwargs: dict[str, Any], extras: dict[str, Any]) 
         group.share_random_state()
     if extras.get("ignore_eos"):
         kwargs["eos_token_id"] = None
+    if isinstance(kwargs.get("pixel_values"), Tensor):
+        kwargs["pixel_values"] = kwargs["pixel_values"].to(engine.model.dtype)
     result = record.stock(engine.model, "generate")(**trees.moved(kwargs, engine.device))
     given = kwargs.get("input_ids")
     return result.to(given.device) if isinstance(result, Tensor) and given is not None else result

@@ -38,7 +38,7 @@ class _Run:
         on_error: Callable[[int, OptimumExtError], None] | None,
     ) -> None:  # fmt: skip
         self.engine, self.options, self.on_error = engine, options, on_error
-        self.extras = take_habana_keywords(options)
+        self.extras = take_habana_keywords(engine.model, options)
         self.size = 1 if engine.options.measuring else size  # an empty row would be measured too
         self.waiting = self._read(requests)
         self.answers: list[Answer] = []

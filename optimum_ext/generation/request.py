@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessorList
 
+from .. import compat
 from ..compat import Module
 from ..errors import OptimumExtError, Uncovered
 from . import pictures
@@ -67,6 +68,7 @@ class Call:
 def read(model: Module, body: Module | None, kwargs: dict[str, Any], ignore_eos: bool = False) -> Call:
     """`body` is the module that holds the vision tower, if there is one. Raises `Uncovered` for the stock loop."""
     kwargs = {name: value for name, value in kwargs.items() if value is not None or name.endswith("_token_id")}
+    named_length = compat.names_max_length(model, kwargs)
     config, inputs = model._prepare_generation_config(kwargs.pop("generation_config", None), **kwargs)
     _check_covered(config, inputs, INPUTS if body is not None else INPUTS[:2])
     ids = inputs["input_ids"].cpu().long()
@@ -82,7 +84,7 @@ def read(model: Module, body: Module | None, kwargs: dict[str, Any], ignore_eos:
         raise OptimumExtError("attention_mask must have the shape of input_ids, and keep a token in every row.")
 
     width = ids.shape[1]
-    limit, floor = _lengths(config, width, "max_length" in kwargs)
+    limit, floor = _lengths(config, width, named_length)
     sampling, ignored = _sampling(model, config, ids, mask)
     stops = [] if ignore_eos or config._eos_token_tensor is None else config._eos_token_tensor.tolist()
     image_token = model.config.image_token_id if body is not None else -1

@@ -1,10 +1,13 @@
 """One bounded cache of graphs, for every back end."""
 
+import contextlib
+import gc
 import hashlib
+import threading
 import types
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +35,22 @@ class Key:
     arguments: Form  # shapes, dtypes and every Python value
     states: tuple[tuple[Any, ...], ...]
     settings: str  # a digest of the model's
+
+
+_capturing = threading.RLock()
+
+
+@contextlib.contextmanager
+def _alone() -> Iterator[None]:
+    """Destroying any graph ends a capture that is under way, so neither a thread nor the collector may do it then."""
+    with _capturing:
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if collecting:
+                gc.enable()
 
 
 class Buffers:
@@ -66,7 +85,8 @@ class CapturedGraph:
             own = self.buffers.tensors
             with snapshot.swapped(cache.model, dict(zip(cache.snapshot.adapters, own[count:], strict=True))):
                 arguments = [*(state.tensors for state in states), *trees.join(self.form, own)]
-                self.captured = cache.backend.capture(lambda: self.function(*arguments))
+                with _alone():
+                    self.captured = cache.backend.capture(lambda: self.function(*arguments), cache.device, cache.shared)
             result, self.captured.first = self.captured.first, None
         else:
             cache.backend.step()
@@ -78,7 +98,8 @@ class CapturedGraph:
 
     def release(self) -> None:
         if self.captured is not None:
-            self.captured.release()
+            with _alone():
+                self.captured.release()
         self.captured = self.buffers = None
 
 
@@ -107,16 +128,23 @@ class GraphCache:
         self.backend = backends.of(device)
         self.packaged = mode == "compile" and exportable and self.backend.saves == "packages"
         self.graphs: OrderedDict[tuple[Any, ...], Any] = OrderedDict()
+        self.shared: list[Any] = []  # for the back end: what its graphs in this cache have in common
         self.built = self.replays = self.evictions = 0
         self.epoch = 0  # raise it to have every input copied again
         self.snapshot = snapshot.take(model)
         self.settings = self._digest()
+
+    @property
+    def obstacle(self) -> str | None:
+        return "autocast is on" if torch.is_autocast_enabled(self.device.type) else self.snapshot.obstacle
 
     def _digest(self) -> str:
         return hashlib.sha256(repr(self.snapshot.settings).encode()).hexdigest()
 
     def refresh(self) -> bool:
         """Look at the model again, drop the graphs that hold old weights, and say whether anything changed."""
+        if self.snapshot.holds():
+            return False
         old, new = self.snapshot, snapshot.take(self.model)
         self.snapshot = new
         if self.mode == "capture" and old.weight_marks != new.weight_marks:
@@ -144,7 +172,7 @@ class GraphCache:
         With no graph, a lazy device holds the work until the back end's next `step`.
         """
         device = torch.device("cpu") if to_host else self.device
-        if eager or self.mode == "off" or self.snapshot.obstacle or (light and self.mode == "compile"):
+        if eager or self.mode == "off" or self.obstacle or (light and self.mode == "compile"):
             result = function(*(state.tensors for state in states), *trees.moved(arguments, self.device))
             return trees.moved(result, device) if to_host else result
 

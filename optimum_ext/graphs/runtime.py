@@ -11,7 +11,7 @@ import torch
 
 from .. import backends
 from ..compat import Module
-from ..errors import warn
+from ..errors import OptimumExtError, warn
 from ..options import RunOptions
 from ..patches import record
 from . import trees
@@ -53,16 +53,18 @@ class Runtime:
         cls.install(model)
         state = record.record_of(model)
         if state.run_options != options:  # pipelines that share a model keep its graphs
-            state.kind, state.run_options, state.runtime = cls, options, None
+            state.drop_runtime()
+            state.kind, state.run_options = cls, options
         cls.of(model)
 
     @classmethod
     def of(cls: type[R], model: Module) -> R:
         """The model's runtime, built anew after a copy or a move to another device."""
         state = record.record_of(model)
-        with _building:
+        with _building, torch.inference_mode(False):
             if state.runtime is None or state.runtime.device != device_of(model):
                 assert state.run_options is not None
+                state.drop_runtime()
                 state.runtime = cls(model, state.run_options)
             return state.runtime
 
@@ -75,9 +77,12 @@ class Runtime:
     def refresh(self) -> bool:
         """Notice changes to the model, and say whether there were any."""
         changed = self.graphs.refresh()
-        if self.graphs.mode != "off" and self.graphs.snapshot.obstacle:
-            self.note_slow_path(f"{self.graphs.snapshot.obstacle}, so it runs without graphs")
+        if self.graphs.mode != "off" and self.graphs.obstacle:
+            self.note_slow_path(f"{self.graphs.obstacle}, so it runs without graphs")
         return changed
+
+    def clear(self) -> None:
+        self.graphs.drop(lambda graph: True)
 
     def warm_up(self, key: Key) -> None:
         """Build the graph for `key` from inputs that are all zero."""
@@ -92,3 +97,27 @@ class Runtime:
         """Whether a call needs autograd, which graphs leave out."""
         tracked = any(isinstance(value, torch.Tensor) and value.requires_grad for value in values)
         return self.model.training or (tracked and torch.is_grad_enabled())
+
+    def guarded(self, result: Any) -> Any:
+        """Where stock would track gradients, make a backward pass fail instead of leaving weights out in silence."""
+        if not torch.is_grad_enabled() or not any(weight.requires_grad for weight in self.model.parameters()):
+            return result
+        outputs: list[torch.Tensor] = []
+        form, hook = trees.split(result, outputs), torch.zeros((), requires_grad=True)
+        return trees.join(form, [_NoBackward.apply(output, hook) for output in outputs])
+
+
+class _NoBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, output: torch.Tensor, hook: torch.Tensor) -> torch.Tensor:
+        return output.detach()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> Any:
+        raise OptimumExtError("An optimized model keeps no gradients in eval mode. Call its train(), or use patch.")
+
+
+def forward_from_host(model: Module, *args: Any, **kwargs: Any) -> Any:
+    """For models that have no graphs of their own: stock's forward, with inputs from either side."""
+    device = device_of(model)
+    return record.stock(model, "forward")(*trees.moved(args, device), **trees.moved(kwargs, device))

@@ -19,10 +19,11 @@ _LIBRARIES = ("optimum-ext", "torch", "transformers", "diffusers", "habana-torch
 _NOT_ARCHITECTURE = ("transformers_version", "dtype", "torch_dtype", "architectures", "name_or_path")
 
 
-def _runtimes(target: Any) -> dict[str, Runtime]:
+def runtimes_of(target: Any) -> dict[str, Runtime]:
     records = {name: record.find(module) for name, module in patches.named_modules(target)}
     modules = dict(patches.named_modules(target))
     found = {name: state.kind.of(modules[name]) for name, state in records.items() if state and state.kind}
+    found = {name: runtime for name, runtime in found.items() if runtime.bucketed} or found
     if not found:
         raise OptimumExtError("Graphs belong to an optimized model. Call optimize first.")
     for runtime in found.values():
@@ -32,8 +33,8 @@ def _runtimes(target: Any) -> dict[str, Runtime]:
             raise OptimumExtError(
                 f"On {runtime.backend.name}, saved graphs need graphs='compile' and a model neither sharded nor FP8."
             )
-        if runtime.backend.saves is None:
-            raise OptimumExtError(f"Graphs cannot be saved on {runtime.backend.name}.")
+        if runtime.backend.saves is None or not runtime.bucketed:
+            raise OptimumExtError(f"There are no graphs to save or load on {runtime.backend.name} in this mode.")
     return found
 
 
@@ -76,7 +77,7 @@ def _tuples(value: Any) -> Any:
 
 
 def save(target: Any, folder: Path) -> None:
-    runtimes = _runtimes(target)
+    runtimes = runtimes_of(target)
     first = next(iter(runtimes.values()))
     manifest.check_writable(folder)
     recipes = {}
@@ -107,7 +108,7 @@ def save(target: Any, folder: Path) -> None:
 
 
 def load(target: Any, folder: Path) -> None:
-    runtimes, ranks = _runtimes(target), manifest.read(folder)
+    runtimes, ranks = runtimes_of(target), manifest.read(folder)
     first = next(iter(runtimes.values()))
     own = ranks[group.rank() if len(ranks) == first.options.ranks > 1 else 0]
     for name, value in _conditions(target, runtimes).items():

@@ -1,11 +1,14 @@
 """Everything about a model that a graph freezes, read again before each call so that changes are noticed."""
 
 import contextlib
+import itertools
+import numbers
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..compat import Module
 from ..patches import record
@@ -17,10 +20,8 @@ _TRUSTED = (
     "habana_frameworks.",
 )  # fmt: skip
 _ADAPTER = "lora_"
-# Their attributes are fixed when they are built, and they make up most of a model.
-_LEAVES = frozenset(
-    [nn.Linear, nn.Conv2d, nn.LayerNorm, nn.GroupNorm, nn.Embedding, nn.SiLU, nn.Identity, nn.ModuleList, nn.ModuleDict]
-)
+_CONFIG_SETTINGS = ("sliding_window", "vision_feature_layer", "vision_feature_select_strategy", "output_hidden_states")
+_TABLES = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
 
 
 @dataclass
@@ -28,9 +29,24 @@ class Snapshot:
     settings: tuple[Any, ...]  # Python values and weight shapes; the same in any process, for any checkpoint
     weights: dict[str, Tensor]
     adapters: dict[str, Tensor]  # LoRA weights, which enter graphs as inputs so that a swap needs no new graph
-    weight_marks: tuple[Any, ...]
-    adapter_marks: tuple[Any, ...]
     obstacle: str | None  # why no graph can stand in for this model just now
+    containers: list[Any]  # live views of every dict and list that the above came from
+
+    def __post_init__(self) -> None:
+        self.contents = self._contents()
+        self.weight_marks, self.adapter_marks = self._marks()
+
+    def _contents(self) -> list[Any]:
+        return list(itertools.chain.from_iterable(self.containers))
+
+    def _marks(self) -> list[tuple[Any, ...]]:
+        return [tuple(map(mark, group.values())) for group in (self.weights, self.adapters)]
+
+    def holds(self) -> bool:
+        """Whether nothing has been touched. It is several times quicker than taking another."""
+        now = self._contents()
+        same = len(now) == len(self.contents) and all(map(operator.is_, now, self.contents))
+        return same and self._marks() == [self.weight_marks, self.adapter_marks]
 
 
 def mark(tensor: Tensor) -> tuple[int, int, int]:
@@ -38,44 +54,53 @@ def mark(tensor: Tensor) -> tuple[int, int, int]:
     return id(tensor), tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
 
 
-def _frozen(value: Any) -> Any:
+def _frozen(value: Any, containers: list[Any]) -> Any:
     kind = type(value)
     if kind in _PLAIN:
         return value
-    if kind is float:
-        return round(value, 10)  # PEFT multiplies a scale in and divides it out again
+    if isinstance(value, numbers.Real) or (isinstance(value, Tensor) and value.is_cpu and not value.ndim):
+        return round(float(value), 10)  # PEFT multiplies a scale in and divides it out again
     if kind is list or kind is tuple:
-        return tuple([_frozen(item) for item in value])
+        containers.append(value)
+        return tuple([_frozen(item, containers) for item in value])
     if kind is dict:
-        return tuple([(key, _frozen(item)) for key, item in value.items() if type(key) in _PLAIN])
+        containers.append(value.values())
+        return tuple([(key, _frozen(item, containers)) for key, item in value.items() if type(key) in _PLAIN])
     return kind.__name__
 
 
-def _foreign(code: Any) -> bool:
+def is_foreign(code: Any) -> bool:
     home = getattr(getattr(code, "func", code), "__module__", None)
     return not (home or "").startswith(_TRUSTED)
 
 
-def _obstacle(module: Module, attributes: dict[str, Any]) -> str | None:
-    if "forward" in attributes and _foreign(attributes["forward"]):
+def foreign_code(module: Module) -> str | None:
+    """What of the user's own runs when this module is called."""
+    if "forward" in vars(module) and is_foreign(module.forward):
         return "has had its forward replaced"
-    if any(map(_foreign, [*module._forward_hooks.values(), *module._forward_pre_hooks.values()])):
+    if any(map(is_foreign, [*module._forward_hooks.values(), *module._forward_pre_hooks.values()])):
         return "has a forward hook"
-    processor = attributes.get("processor") or module._modules.get("processor")
-    if processor is not None and _foreign(processor):
-        return f"has the custom processor {type(processor).__name__}"
-    if attributes.get("s1") and attributes.get("b1"):
-        return "uses FreeU, which writes into views"
     return None
+
+
+def _obstacle(module: Module, attributes: dict[str, Any]) -> str | None:
+    processor = attributes.get("processor") or module._modules.get("processor")
+    if processor is not None and is_foreign(processor):
+        return f"has the custom processor {type(processor).__name__}"
+    if type(processor).__name__.startswith("Sliced") or (attributes.get("s1") and attributes.get("b1")):
+        return "uses attention slicing or FreeU, which write into views"
+    return foreign_code(module)
 
 
 def take(model: Module) -> Snapshot:
     settings: list[Any] = []
+    containers: list[Any] = []
     weights: dict[str, Tensor] = {}
     adapters: dict[str, Tensor] = {}
     obstacle = None
     for path, module in model.named_modules():
         attributes = vars(module)
+        containers += [attributes.values(), *(attributes[table].values() for table in _TABLES)]
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is not None:
                 name = f"{path}.{name}" if path else name
@@ -83,16 +108,17 @@ def take(model: Module) -> Snapshot:
                 settings.append((name, tuple(tensor.shape), tensor.stride(), str(tensor.dtype)))
         if path and not obstacle and (reason := _obstacle(module, attributes)):
             obstacle = f"{path} {reason}"
-        if type(module) in _LEAVES:
-            continue
-        settings.append((path, type(module).__name__))
-        # A model's own attributes name its checkpoint. What it computes is in its layers, and in `architecture`.
-        if not hasattr(type(module), "from_pretrained"):
-            settings.append(tuple([_frozen(v) for k, v in attributes.items() if k[0] != "_" or k in _PRIVATE_SETTINGS]))
+        if hasattr(type(module), "from_pretrained"):  # a model's own attributes name its checkpoint
+            config = vars(attributes.get("config", module))
+            containers.append(config.values())
+            own = [config.get(name) for name in _CONFIG_SETTINGS]
+        else:
+            own = [value for name, value in attributes.items() if name[0] != "_" or name in _PRIVATE_SETTINGS]
+        settings.append((path, type(module).__name__, tuple([_frozen(value, containers) for value in own])))
         if patched := attributes.get(record.ATTRIBUTE):
+            containers.append(vars(patched).values())
             settings.append(patched.options)
-    marks = [tuple(map(mark, group.values())) for group in (weights, adapters)]
-    return Snapshot(tuple(settings), weights, adapters, marks[0], marks[1], obstacle)
+    return Snapshot(tuple(settings), weights, adapters, obstacle, containers)
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +19,7 @@ _OUTPUT_HOMES = ("transformers.", "diffusers.")
 
 def split(tree: Any, tensors: list[Tensor]) -> Form:
     """Append the tensors of `tree` to `tensors`, and return its form."""
+    tree = tree.item() if isinstance(tree, np.generic) else tree
     kind = type(tree)
     if isinstance(tree, Tensor):
         tensors.append(tree)

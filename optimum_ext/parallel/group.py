@@ -4,6 +4,7 @@ import atexit
 import datetime
 import functools
 import os
+import time
 from typing import Any
 
 import torch
@@ -35,7 +36,14 @@ def under_deepspeed() -> bool:
 def join(device: torch.device) -> None:
     if size() > 1 and not dist.is_initialized():
         dist.init_process_group(backends.of(device).collectives, timeout=_TIMEOUT, rank=rank(), world_size=size())
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        atexit.register(_leave)
+
+
+def _leave() -> None:
+    time.sleep(0.2)  # gloo's threads abort the process if they still need the interpreter when it ends
+    _on_host.cache_clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def join_deepspeed(device: torch.device) -> Any:

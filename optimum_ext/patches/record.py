@@ -24,6 +24,11 @@ class Record:
     whole: str | None = None  # why sharding left it
     quantization: Any = None
 
+    def drop_runtime(self) -> None:
+        if self.runtime is not None:
+            self.runtime.clear()
+        self.runtime = None
+
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "runtime": None}  # a copy builds its own graphs
 
@@ -65,7 +70,10 @@ def add_child(module: Any, name: str, child: Any) -> None:
 
 def undo(owner: Any) -> None:
     record = vars(owner).pop(ATTRIBUTE, None)
-    for name, earlier in record.replaced.items() if record else ():
+    if record is None:
+        return
+    record.drop_runtime()
+    for name, earlier in record.replaced.items():
         slot = _slot(owner, name)
         if earlier is None and slot != name:
             earlier = getattr(type(owner), name).__get__(owner)

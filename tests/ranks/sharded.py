@@ -96,7 +96,8 @@ def deepspeeds_own_sharding():
     import deepspeed
     import transformers
 
-    stock = samples.vlm("llava_next")
+    widths = {"intermediate_size": 128}  # DeepSpeed 0.16.1 cuts an MLP in blocks of 64
+    stock = samples.vlm("llava_next", widths, widths)
     inputs = samples.vlm_inputs(stock, [(5, [(17, 45)]), (5, [(45, 17)])])
     expected = stock(**inputs).logits
 
@@ -105,7 +106,7 @@ def deepspeeds_own_sharding():
 
     for fused in (True, False):
         optimum_ext.patch(use_flash_attention=fused)
-        assert error(through_deepspeed(samples.vlm("llava_next")).logits, expected) < 1e-5
+        assert error(through_deepspeed(samples.vlm("llava_next", widths, widths)).logits, expected) < 1e-5
         optimum_ext.unpatch()
     if transformers.__version__.startswith("4.55"):
         with pytest.raises(RuntimeError, match="is invalid for input of size"):

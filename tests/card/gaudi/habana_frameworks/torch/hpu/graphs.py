@@ -39,7 +39,7 @@ class _Recorder(TorchDispatchMode):
                 raise RuntimeError(f"{op} takes a host tensor during capture")
             # Like the card, hold the memory itself: a later `parameter.data = ...` must not reach the graph.
             held = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs, outputs))
-            if not op.is_view:
+            if not op.is_view and current.recording:
                 self.steps.append((op, *held))
         return result
 
@@ -54,7 +54,7 @@ class HPUGraph:
         assert getattr(current, "stream", None) is not None, "capture needs a side stream"
         simcard.flush()
         simcard.note("capture")
-        current.capturing, self.stream = True, current.stream
+        current.capturing, current.recording, self.stream = True, True, current.stream
         self.recorder = _Recorder(self.steps)
         self.recorder.__enter__()
 
@@ -79,4 +79,8 @@ class HPUGraph:
                         buffer.copy_(value)
 
     def reset(self):
+        """As on the card, destroying any graph stops the one being captured from recording."""
         self.steps.clear()
+        current.recording = False
+
+    __del__ = reset
