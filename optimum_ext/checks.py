@@ -76,7 +76,7 @@ def _attention(variant: str, device: torch.device, dtype: torch.dtype, **options
             F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=True).transpose(1, 2).flatten(2)
         )
 
-    shapes = [(2, 4, length, 64), (2, key_heads, 24, 64), (2, key_heads, 24, 64)]
+    shapes: list[tuple[int, ...]] = [(2, 4, length, 64), (2, key_heads, 24, 64), (2, key_heads, 24, 64)]
     if options.get("flash_attention_fast_softmax"):
         inputs = [
             torch.randn(shape, generator=torch.Generator().manual_seed(n)).to(dtype) for n, shape in enumerate(shapes)

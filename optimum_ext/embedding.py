@@ -35,7 +35,8 @@ def texts(model: Module, ids: list[list[int]], batch_size: int, equal_lengths: b
 @torch.no_grad()
 def pictures(model: Module, pixels: Iterable[Tensor], batch_size: int) -> list[Tensor]:
     """Unit embeddings of [3, H, W] pictures, which are read lazily."""
-    remaining, rows = iter(pixels), []
+    remaining = iter(pixels)
+    rows: list[Tensor] = []
     while batch := list(itertools.islice(remaining, batch_size)):
         rows += _unit(model.get_image_features(pixel_values=torch.stack(batch)))
     return rows

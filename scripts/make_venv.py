@@ -19,10 +19,10 @@ INTEL_BUILDS = ("torch", "torchvision", "deepspeed", "neural-compressor-pt")
 def intel_pins() -> list[str]:
     if importlib.util.find_spec("habana_frameworks") is None:
         return []
-    installed = {found.name.lower().replace("_", "-"): found.version for found in importlib.metadata.distributions()}
+    installed = [name for name in INTEL_BUILDS if any(importlib.metadata.distributions(name=name))]
     if "torch" not in installed:
         sys.exit("Gaudi's software is here but its torch is not. Install Intel's torch first: PyPI's cannot drive it.")
-    return [f"{name}=={installed[name]}" for name in INTEL_BUILDS if name in installed]
+    return [f"{name}=={importlib.metadata.version(name)}" for name in installed]
 
 
 def main(folder: Path, extras: str, *constraints: str) -> None:

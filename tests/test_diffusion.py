@@ -240,7 +240,9 @@ def test_a_changed_padding_mode_takes_effect(device):
 
 def test_a_network_that_is_not_known_still_gets_its_timesteps(device):
     base = checkpoints.flux()
-    control = D.FluxControlNetModel.from_transformer(base.transformer, 1, 1, attention_head_dim=16, num_attention_heads=2)
+    control = D.FluxControlNetModel.from_transformer(
+        base.transformer, 1, 1, attention_head_dim=16, num_attention_heads=2
+    )
     stock = D.FluxControlNetPipeline(**base.components, controlnet=optimum_ext.samples.randomized(control))
     assert_draws_as_stock(optimized(stock, device), stock, control_image=PICTURE)
 

@@ -316,7 +316,9 @@ def test_code_around_the_layers_takes_the_stock_loop(change, device):
         if change == "hook":
             model.register_forward_hook(lambda _, args, output: output.logits.neg_() is None or None)
         elif change == "prompt tuning":
-            models[place] = peft.get_peft_model(model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4))
+            models[place] = peft.get_peft_model(
+                model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+            )
     with pytest.warns(UserWarning, match="stock loop"), torch.autocast(device, torch.bfloat16, change == "autocast"):
         ours, expected = (model.eval().generate(input_ids=ids.to(device), max_new_tokens=4) for model in models)
     assert ours.equal(expected)

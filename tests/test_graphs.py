@@ -1,10 +1,10 @@
 """The graph cache, and the counts that a Gaudi would see."""
 
 import gc
-import random
 
 import pytest
 import torch
+from counts import requests
 from helpers import assert_generates_as_stock, optimized
 from targets import GRAPHS
 
@@ -55,15 +55,6 @@ def test_the_least_recently_used_graph_is_evicted_and_freed(cache, device):
         used.append(api.memory_allocated())
     assert (len(cache.graphs), cache.built, cache.evictions) == (3, 11, 8) and max(used) <= used[1]
     assert cache.run(scaled, torch.ones(2560), 2).sum() == 5120
-
-
-def requests(stock, count, seed):
-    """LLaVA-NeXT requests with different picture shapes and prompts of 70 to 116 tokens."""
-    chance = random.Random(seed)
-    for number in range(count):
-        size, length = (chance.randint(14, 48), chance.randint(14, 48)), chance.randint(70, 116)
-        image_tokens = samples.vlm_inputs(stock, [(2, [size])])["input_ids"].shape[1] - 2
-        yield samples.vlm_inputs(stock, [(max(length - image_tokens, 4), [size])], seed + number)
 
 
 @pytest.mark.on("gaudi-lazy")

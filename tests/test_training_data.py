@@ -26,7 +26,8 @@ def folder(tmp_path):
     "notes",
     [
         {
-            "metadata.jsonl": '{"file_name": "a.png", "text": "a café, \\"open\\""}\r\n\r\n{"file_name": "sub/B.JPG", "text": ["007"]}'
+            "metadata.jsonl": '{"file_name": "a.png", "text": "a café, \\"open\\""}\r\n\r\n'
+            '{"file_name": "sub/B.JPG", "text": ["007"]}'
         },
         {"metadata.csv": 'file_name,text\r\na.png,"a café, ""open"""\r\n,\r\nsub/B.JPG,007\r\n'},
         {"Metadata.CSV": 'My pictures\n\nCaption; File Name\n"a café, ""open""";./a.png\n007 ;sub\\b.jpg\n'},

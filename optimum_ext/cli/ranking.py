@@ -46,7 +46,7 @@ def run(args: Namespace) -> int:
     text_rows = [*embedding.texts(model, ids, args.batch_size, measuring)] if ids else []
     read: list[str] = []
     picture_rows = embedding.pictures(model, _pixels(processor, own(sources), args.batch_size, read), args.batch_size)
-    share = (read, *(torch.stack(rows) if rows else torch.zeros(0) for rows in (picture_rows, text_rows)))
+    share: Any = (read, *(torch.stack(rows) if rows else torch.zeros(0) for rows in (picture_rows, text_rows)))
     shares = [share] if sharded else group.gather(share)
     read = [source for part in shares for source in part[0]]
     picture_embeds, text_embeds = (torch.cat([part[place] for part in shares]) for place in (1, 2))

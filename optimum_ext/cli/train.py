@@ -154,7 +154,7 @@ def add_arguments(parser: ArgumentParser) -> None:
                 "--use_8bit_adam": "the optimizer is AdamW, in fp32; --use_deepspeed shards its state",
                 "--mediapipe": "pictures are decoded only once, so there is no loader to speed up",
                 "--use_hpu_graphs_for_training": "steps have one shape, so lazy mode compiles them once",
-                "--use_hpu_graphs_for_inference": "validation shares the weights being trained, and runs without graphs",
+                "--use_hpu_graphs_for_inference": "validation uses the weights being trained, without graphs",
                 "--flash_attention_fast_softmax": "it is too coarse for training",
             },
         )

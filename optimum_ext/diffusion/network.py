@@ -68,9 +68,7 @@ class Network(Runtime):
     def _run(self, inputs: dict[str, Any]) -> Any:
         if self.refresh() or not self.in_pipeline:
             self.set_in_pipeline(self.in_pipeline)
-        numbers = {
-            name: torch.tensor(float(inputs[name])) for name in _NUMBERS if isinstance(inputs.get(name), Real)
-        }
+        numbers = {name: torch.tensor(float(inputs[name])) for name in _NUMBERS if isinstance(inputs.get(name), Real)}
         result = self.graphs.run(self.denoise, {**inputs, **numbers}, self._context(inputs))
         if patches.origin(self.model) != "ControlNetModel":  # whose step ends with the UNet's
             self.backend.step()

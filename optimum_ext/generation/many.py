@@ -84,7 +84,7 @@ class _Run:
         try:
             while True:
                 free = [row for row in range(self.size) if batch is None or batch.requests[row] is None]
-                arrivals = []
+                arrivals: list[tuple[int, request.Request]] = []
                 while len(arrivals) < len(free) and (arrival := next(self.waiting, None)):
                     arrivals += [(arrival[0], arrival[1])] if arrival[1] else []
                     yield from self._take_answers()

@@ -167,7 +167,7 @@ def _validate(trainer: Trainer, step: int) -> None:
             picture.save(scratch)
     if args.report_to == "tensorboard":
         trainer.accelerator.get_tracker("tensorboard").log_images(
-            {"validation": np.stack(drawn)}, step, dataformats="NHWC"
+            {"validation": np.array(drawn)}, step, dataformats="NHWC"
         )
 
 

@@ -125,7 +125,7 @@ class Recipe:
         ratio = self.args.resolution / min(picture.size)
         width, height = (max(side, round(length * ratio)) for length in picture.size)
         left, top = round((width - side) * chance), round((height - side) * chance)
-        box = (left / width * picture.width, top / height * picture.height)
+        box: Any = (left / width * picture.width, top / height * picture.height)
         box += ((left + side) / width * picture.width, (top + side) / height * picture.height)
         crop = np.array(picture.resize((side, side), Image.Resampling.LANCZOS, box=box))
         pixels = torch.from_numpy(crop).permute(2, 0, 1)[None].contiguous() / 127.5 - 1
@@ -158,11 +158,15 @@ class Recipe:
                     model.eval()
                 return self.pipe(
                     [prompt] * len(seeds), generator=generators, **options, **self.drawing_options(),
-                    callback_on_step_end=lambda *_: self.backend.step() or {},
+                    callback_on_step_end=self._end_step,
                 ).images  # fmt: skip
         finally:
             for model, mode in zip(self.trained, modes, strict=True):
                 model.train(mode)
+
+    def _end_step(self, *_: Any) -> dict[str, Tensor]:
+        self.backend.step()
+        return {}
 
     def save_lora(self, folder: Path) -> None:
         from diffusers.utils import convert_state_dict_to_diffusers

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +61,7 @@ class Store:
         name = hashlib.sha256(json.dumps([FORMAT_VERSION, *ingredients]).encode()).hexdigest()
         return self.folder / name[:2] / f"{name}.safetensors"
 
-    def fill(self, recipes: dict[Path, Callable[[], Entry]], label: str) -> None:
+    def fill(self, recipes: Mapping[Path, Callable[[], Entry]], label: str) -> None:
         """Compute the entries that are missing. Ranks take turns, and meet only when all have finished."""
         own = [path for path in list(recipes)[group.rank() :: group.size()] if not path.exists()]
         for path in tqdm(own, label, disable=group.rank() != 0 or not own):

@@ -1,0 +1,36 @@
+"""Draw the README's chart from a run of `optimum-ext bench --json`: draw_chart.py BENCH_JSON CHART_SVG."""
+
+import json
+import sys
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+
+LABELS = {
+    "answer": "SmolVLM",
+    "follow-up": "SmolVLM, second question",
+    "many": "SmolVLM, batched",
+    "clip": "CLIP ViT-L",
+    "sd15": "SD 1.5",
+}
+
+
+def main(source: str, destination: str) -> None:
+    run = json.loads(Path(source).read_text())
+    rows = [row for row in run["rows"] if row["baseline"] == "stock"]
+    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "chart", "font.size": 9})
+    figure, axes = plt.subplots(figsize=(8, 0.8 + 0.26 * len(rows)), layout="constrained")
+    names = [f"{LABELS.get(row['workload'], row['workload'])}: {row['row']}" for row in rows]
+    bars = axes.barh(names, [row["speedup"] - 1 for row in rows], left=1, color="#2a6fb0")
+    axes.bar_label(bars, [f"{row['speedup']:.1f}×" for row in rows], padding=3)
+    axes.set_xscale("log")
+    axes.xaxis.set_major_formatter("{x:g}×")
+    axes.margins(x=0.12)
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.suptitle(f"Speed beside stock, on {run['device']}")
+    figure.savefig(destination, metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
