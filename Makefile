@@ -6,7 +6,7 @@ SETUP := pyproject.toml scripts/make_venv.py $(wildcard constraints/*)
 OLDEST_TESTS := tests/test_parity.py tests/test_patching.py tests/test_generation.py tests/test_graphs.py \
 	tests/test_encoding.py tests/test_prefixes.py tests/test_many.py tests/test_diffusion.py tests/test_tensor_parallel.py tests/test_optimum_habana.py
 
-.PHONY: demo test test-cuda test-oldest test-all lint
+.PHONY: demo test test-cuda test-oldest test-all lint bench counts
 
 demo: .venv/installed
 	$(NEW)/python examples/image-to-text/run_pipeline.py --model_name_or_path HuggingFaceTB/SmolVLM-256M-Instruct \
@@ -35,12 +35,19 @@ lint: .venv/installed-test
 	$(NEW)/mypy
 	$(NEW)/lint-imports
 
+bench: .venv/installed-test
+	$(NEW)/optimum-ext bench --json build/bench.json $(ARGS)
+	$(NEW)/python scripts/draw_chart.py build/bench.json docs/speed.svg
+
+counts: .venv/installed-test
+	PT_HPU_LAZY_MODE=1 PYTHONPATH=tests/card/common:tests/card/gaudi $(NEW)/python tests/counts.py
+
 .venv/installed: $(SETUP)
 	$(PYTHON) scripts/make_venv.py .venv ""
 	touch $@
 
 .venv/installed-test: $(SETUP)
-	$(PYTHON) scripts/make_venv.py .venv test,lint
+	$(PYTHON) scripts/make_venv.py .venv test,dev
 	touch .venv/installed $@
 
 .venv-oldest/installed: $(SETUP)
