@@ -254,3 +254,20 @@ def test_a_vae_that_is_upcast_builds_nothing_on_the_second_call(device):
         draw(fast, num_inference_steps=1)
         built.append(optimum_ext.report(fast).graphs_built)
     assert built[0] == built[1] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.on("cpu")
+@pytest.mark.parametrize("xl", [False, True], ids=["sd15", "sdxl"])
+def test_real_widths_at_reduced_depth(xl, monkeypatch):
+    from optimum_ext.bench import real_shapes
+
+    monkeypatch.setitem(real_shapes._SDXL_UNET, "transformer_layers_per_block", 1)
+    monkeypatch.setitem(real_shapes._CLIP_G, "num_hidden_layers", 2)
+    pipe, options = (
+        real_shapes.stable_diffusion(torch.float32, xl),
+        {"height": 72, "width": 64, "num_inference_steps": 2},
+    )
+    expected = draw(pipe, **options)
+    assert error(draw(optimum_ext.optimize(pipe, device="cpu"), **options), expected) < 1e-4
+    assert optimum_ext.report(pipe).fast_calls
