@@ -93,7 +93,7 @@ def optimize(
         fp8.apply()
     for model in models:
         if backend.has_own_linear:
-            dense.apply(model)
+            dense.apply(model, widen=backend.compute_dtype(dtype) != dtype)
         _install_runtimes(model, options)
     if not isinstance(whole, torch.nn.Module):
         pipeline.install(whole)

@@ -276,3 +276,28 @@ def test_the_gaudi_command_measures_merges_and_quantizes(ranks, llava_folder, in
     for name, node in measurements.read(STEM).items():
         assert merged[name]["params"]["weight"] == node["params"]["weight"]
         assert merged[name]["inputs"][0].item() == pytest.approx(node["inputs"][0].item(), rel=0.05)
+
+
+def test_a_cpu_without_bf16_units_multiplies_in_fp32(stock, monkeypatch):
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    from optimum_ext.backends import cpu
+
+    dtypes = set()
+
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.overloadpacket.__name__ in ("mm", "addmm", "bmm", "convolution") and args[1].numel():
+                dtypes.add(args[1].dtype)
+            return op(*args, **(kwargs or {}))
+
+    monkeypatch.setattr(cpu, "_BF16_UNITS", False)
+    inputs = request(stock)
+    real, expected = inputs["attention_mask"].bool(), stock(**inputs).logits
+    for file in ("maxabs_measure", "maxabs_quant"):
+        model = optimized(stock, "cpu", quant_config=file, dtype=torch.bfloat16)
+        with Products(), torch.no_grad():
+            assert error(model(**inputs).logits[real], expected[real]) < 0.25
+        if file == "maxabs_measure":
+            optimum_ext.finish_measurement(model)
+    assert dtypes == {torch.float32}

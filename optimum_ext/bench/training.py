@@ -2,10 +2,10 @@
 
 import argparse
 import contextlib
+import copy
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import diffusers
 import torch
@@ -34,22 +34,26 @@ class Uncached(Stream):
 
 
 def train(setup: Setup) -> Workload:
-    """A LoRA for SDXL in bf16 mixed precision, at batch 1, once the cache is filled."""
+    """A LoRA for SDXL at batch 1, once the cache is filled."""
     pixels = 256 if setup.on_cpu else 1024
     row, cleanup = f"SDXL LoRA at {pixels} px, a step", contextlib.ExitStack()
     folder = cleanup.enter_context(tempfile.TemporaryDirectory())
-    flags = ["lora-sdxl", "--pretrained_model_name_or_path", "", "--instance_prompt", "a cat", "--bf16"]
+    flags = ["lora-sdxl", "--pretrained_model_name_or_path", "", "--instance_prompt", "a cat"]
+    flags += ["--bf16"] if setup.dtype == torch.bfloat16 else []
     flags += ["--resolution", str(pixels), "--train_batch_size", "1", "--report_to", "none", "--output_dir", folder]
     args: argparse.Namespace = setup.training_flags(flags)
     samples = data.from_folder(str(images.SAMPLE.parent), "a cat")
     store.check_pictures(samples)
+    if setup.model:
+        loaded = loading.pretrained(diffusers.StableDiffusionXLPipeline, setup.model, setup.dtype)
+    else:
+        loaded = real_shapes.stable_diffusion(setup.dtype, xl=True)
+    models = patches.components(loaded).values()
 
     def build(side: str) -> Callable[[], Sample]:
-        pipe: Any
-        if setup.model:
-            pipe = loading.pretrained(diffusers.StableDiffusionXLPipeline, setup.model, torch.bfloat16)
-        else:
-            pipe = real_shapes.stable_diffusion(torch.bfloat16, xl=True)
+        # The sides share their frozen weights on the host, where two copies of SDXL would take 28 GB.
+        shared = {id(weight): torch.nn.Parameter(weight.data) for model in models for weight in model.parameters()}
+        pipe = copy.deepcopy(loaded, shared)
         recipe = Sdxl(pipe, args, setup.device)
         recipe.place_models()
         stream = (Stream if side == "ours" else Uncached)(recipe, store.Store(Path(folder)), samples, [], seed=0)

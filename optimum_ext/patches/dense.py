@@ -1,10 +1,16 @@
 """Linear and convolution layers, on devices where torch's default kernel is not the fastest."""
 
+from typing import Any
+
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import backends
 from ..compat import Module
-from .record import override
+from .record import override, stock
+
+_WRAPPERS = ("neural_compressor.", "deepspeed.")
 
 
 def linear(self: Module, input: Tensor) -> Tensor:
@@ -19,8 +25,29 @@ def convolution(self: Module, input: Tensor) -> Tensor:
     return self._conv_forward(input.to(wide), self.weight.to(wide), bias).to(input.dtype)
 
 
-def apply(model: Module) -> None:
+class _Widening(torch.overrides.TorchFunctionMode):
+    """Reaches the products inside the quantizer's and DeepSpeed's layers."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function not in (torch.matmul, F.linear, F.conv2d) or kwargs or args[0].dtype != args[1].dtype:
+            return function(*args, **(kwargs or {}))
+        backend, dtype = backends.of(args[0].device), args[0].dtype
+        if function is torch.matmul and args[1].ndim == 2 and args[1].T.is_contiguous():
+            return backend.linear(args[0], args[1].T, None)
+        wide = backend.compute_dtype(dtype)
+        return function(*(arg.to(wide) if isinstance(arg, Tensor) else arg for arg in args)).to(dtype)
+
+
+def widened(self: Module, *args: Any, **kwargs: Any) -> Tensor:
+    with _Widening():
+        return stock(self, "forward")(*args, **kwargs)
+
+
+def apply(model: Module, widen: bool) -> None:
+    """`widen` says that the device has no units for the model's dtype."""
     for module in model.modules():
         forward = {nn.Linear: linear, nn.Conv2d: convolution}.get(type(module))
         if forward and "forward" not in vars(module) and type(module.weight) is nn.Parameter:
             override(module, "forward", forward)
+        elif widen and type(module).__module__.startswith(_WRAPPERS) and hasattr(module, "weight"):
+            override(module, "forward", widened)

@@ -81,11 +81,10 @@ def _differing_layer(model: Module, nodes: Nodes) -> str | None:
     layers = {canonical(name): module for name, module in model.named_modules()}
     for name, node in nodes.items():
         measured = node.get("params", {}).get("weight")
-        if measured is not None and name not in layers:
+        if measured is None:
+            continue
+        if name not in layers:
             return f"it has no layer {name}"
-        if (
-            measured is not None
-            and abs(float(layers[name].weight.abs().max()) - measured.max()) > 0.01 * measured.max()
-        ):
+        if abs(float(layers[name].weight.detach().abs().max()) - measured.max()) > 0.01 * measured.max():
             return f"the weights of {name} differ"
     return None

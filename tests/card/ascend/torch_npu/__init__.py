@@ -8,6 +8,7 @@ import torch
 npu = types.ModuleType("torch_npu.npu")
 npu.get_device_name = lambda device=None: "Ascend910B (simulated)"
 npu.empty_cache = lambda: simcard.note("empty_cache")
+npu.Stream, npu.Event = torch.Stream, torch.Event  # DeepSpeed names them as it is imported
 simcard.install("npu", npu)
 
 
