@@ -272,3 +272,20 @@ def test_cudas_attention_gives_torchs_values():
         q, mask = torch.randn(2, 6, length, 8), torch.randn(2, 1, length, 5)
         expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=0.2, enable_gqa=True)
         assert error(Cuda().attention(q, k, v, mask, 0.0, False, 0.2), expected) < 1e-5
+
+
+@pytest.mark.on("cpu")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("outputs", [512, 515])
+@pytest.mark.parametrize("front", [(), (0,), (1, 1), (8, 1), (2, 3), (3, 40)])
+def test_each_of_the_cpus_products_gives_torchs_values(front, outputs, dtype):
+    from optimum_ext import backends
+
+    torch.manual_seed(0)
+    hidden, bias = torch.randn(*front, 260).to(dtype)[..., ::2], torch.randn(outputs).to(dtype)
+    for weight in (torch.randn(outputs, 130).to(dtype), torch.randn(130, outputs).to(dtype).T):
+        expected = torch.nn.functional.linear(hidden.double(), weight.double(), bias.double())
+        with torch.no_grad():
+            result = backends.of(hidden.device).linear(hidden, weight, bias)
+        assert result.is_contiguous() and result.dtype == dtype
+        torch.testing.assert_close(result.double(), expected, rtol=0, atol=1e-4 if dtype == torch.float32 else 0.3)

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import hashlib
+import math
 import platform
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ _ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_6
 _BF16_UNITS = _ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported() and torch.cpu._is_avx512_bf16_supported()
 _SMALL_WEIGHT = 1 << 16  # elements; below this oneDNN's set-up costs more than it saves
 _FEW_ROWS = 2  # up to here torch's own bf16 product, which widens in registers, wins
+_STREAMED_ROWS, _PIECES = 16, 16
 
 
 class Cpu(Backend):
@@ -72,9 +74,12 @@ class Cpu(Backend):
             if hidden.numel() <= _FEW_ROWS * hidden.shape[-1]:
                 return F.linear(hidden, weight, bias)
             return self.linear(hidden.to(wide), weight.to(wide), None if bias is None else bias.to(wide)).to(dtype)
-        # MKL runs a product with few rows on one core; oneDNN uses all. It has no backward pass.
-        traced = torch.is_grad_enabled() or torch.compiler.is_compiling()
-        if _ONEDNN and not traced and weight.numel() >= _SMALL_WEIGHT and hidden.numel():
+        if torch.is_grad_enabled() or torch.compiler.is_compiling() or weight.numel() < _SMALL_WEIGHT:
+            return F.linear(hidden, weight, bias)
+        rows, pieces = hidden.numel() // hidden.shape[-1], math.gcd(len(weight), _PIECES)
+        if 0 < rows <= _STREAMED_ROWS and dtype == torch.float32 and torch.get_num_threads() <= pieces:
+            return _streamed(hidden, weight, bias, pieces)
+        if _ONEDNN and rows:  # MKL leaves cores idle, and on AMD's also the widest units. oneDNN has no backward pass.
             return torch.ops.mkldnn._linear_pointwise(hidden, weight, bias, "none", [], "")
         return F.linear(hidden, weight, bias)
 
@@ -104,6 +109,13 @@ class Cpu(Backend):
     def free_memory(self) -> None:
         if platform.libc_ver()[0] == "glibc":
             ctypes.CDLL(None).malloc_trim(0)
+
+
+def _streamed(hidden: Tensor, weight: Tensor, bias: Tensor | None, pieces: int) -> Tensor:
+    """A product with few rows, as a batch of slices of the weight: each core reads its own once, and repacks nothing."""
+    columns = hidden.reshape(-1, hidden.shape[-1]).T.expand(pieces, -1, -1)
+    output = torch.bmm(weight.unflatten(0, (pieces, -1)), columns).flatten(0, 1).T.contiguous()
+    return (output if bias is None else output.add_(bias)).view(*hidden.shape[:-1], -1)
 
 
 def _field(path: str, name: str) -> str:
