@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import io
 import json
 import os
 from collections.abc import Iterator
@@ -18,9 +19,9 @@ _SMALL_FILE = 16 << 20
 def open_text(path: Pathlike, what: str, errors: str = "strict") -> Iterator[TextIO]:
     """Open UTF-8, or UTF-16 with its BOM, with any line ends. `what` names the file in errors."""
     try:
-        with open(path, "rb") as raw:
-            wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        file = open(path, encoding="utf-16" if wide else "utf-8-sig", errors=errors)  # noqa: SIM115
+        raw = open(path, "rb")  # noqa: SIM115
+        wide = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        file = io.TextIOWrapper(raw, "utf-16" if wide else "utf-8-sig", errors)
     except OSError as error:
         raise OptimumExtError(f"Cannot read the {what} {path}: {error.strerror}.") from error
     try:

@@ -2,6 +2,7 @@
 
 import http.client
 import io
+import os
 import urllib.parse
 import urllib.request
 from pathlib import Path
@@ -37,6 +38,8 @@ def expand(sources: list[str]) -> list[str]:
     """`sources`, with each folder replaced by its pictures."""
     found = []
     for source in sources:
+        if not is_url(source) and not os.path.exists(source):
+            raise OptimumExtError(f"There is no picture or folder {source}.")
         if is_url(source) or not Path(source).is_dir():
             found.append(source)
         elif inside := in_folder(Path(source)):

@@ -1,6 +1,7 @@
 """The settings of `patch` and `optimize`, checked once."""
 
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 from .errors import OptimumExtError
@@ -10,7 +11,7 @@ MAX_GRAPHS = 64
 
 
 def check_positive(name: str, value: Any) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
         raise OptimumExtError(f"{name} must be a positive whole number, not {value!r}.")
 
 

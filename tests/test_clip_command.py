@@ -1,6 +1,7 @@
 """`run_clip.py`."""
 
 import json
+import os
 
 import checkpoints
 import pytest
@@ -98,3 +99,27 @@ def test_texts_of_like_length_share_a_batch():
     model.text_model.register_forward_pre_hook(lambda _, a, k: widths.append(k["input_ids"].shape[1]), with_kwargs=True)
     embedding.texts(model, [[5] * length for length in (3, 40, 4, 41)], 2)
     assert widths == [4, 41]
+
+
+def test_a_run_that_cannot_succeed_overwrites_nothing(job, tmp_path, capsys, monkeypatch):
+    def fails(cause, *words):
+        assert main(["clip", *job[0], "--output_file", "out.safetensors", *words]) == 1
+        assert cause in capsys.readouterr().err
+
+    (tmp_path / "out.safetensors").write_text("earlier")
+    fails("no picture or folder", "--image_path", "typo")
+    fails("None of the pictures", "--image_path", "texts.txt")
+    fails("must end in", "--output_file", "texts.txt")
+    monkeypatch.setattr("optimum_ext.cli.ranking._HEADER_BYTES", 50)
+    fails("Split the job")
+    assert (tmp_path / "out.safetensors").read_text() == "earlier"
+
+
+def test_texts_from_a_pipe():
+    from optimum_ext import files
+
+    out, into = os.pipe()
+    os.write(into, "a\r\né".encode("utf-16"))
+    os.close(into)
+    assert files.read_lines(f"/dev/fd/{out}", "text file") == ["a", "é"]
+    os.close(out)

@@ -94,7 +94,7 @@ def test_help_imports_no_torch():
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (["--image_path", "absent.png"], "absent.png: No such file"),
+        (["--image_path", "absent.png"], "no picture or folder absent.png"),
         (["--image_path", "cut.jpg"], "cut.jpg is damaged"),
         (["--image_path", "text.png"], "text.png is not a picture"),
         (["--image_path", "huge.png"], "huge.png has more than 80,000,000 pixels"),

@@ -1,6 +1,8 @@
 """`run_pipeline.py --output_file`."""
 
 import json
+import os
+import shutil
 import signal
 
 import pytest
@@ -99,3 +101,28 @@ def test_two_ranks_share(launcher, flags, folder, llava_folder, tmp_path):
     assert [row["answer"] for row in written(tmp_path)] == [
         stock_answer(llava_folder, Image.open(p)) for p in sorted(folder.iterdir())
     ]
+
+
+def test_rows_are_known_by_what_they_mean(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def key(file, line):
+        (tmp_path / file).write_text(line)
+        return next(job_files.rows(file, [])).key
+
+    same = [key("photos/in", '{"image":"0.png"}'), key("in", '{ "Images": ["photos/0.png"] }')]
+    same += [next(job_files.rows(None, [source])).key for source in ("photos/0.png", str(folder / "0.png"))]
+    assert len(set(same)) == 1 and key("in", '{"image":"0.png"}') != same[0]
+
+
+def test_what_would_end_in_no_answers_is_an_error(flags, folder, llava_folder, tmp_path, capsys):
+    def fails(cause, *words):
+        assert main(["image-to-text", *flags(*words)]) == 1 and cause in "".join(capsys.readouterr())
+
+    os.mkfifo(tmp_path / "pipe")
+    fails("is a pipe", "--input_file", tmp_path / "pipe")
+    fails("no picture or folder", "--image_path", tmp_path / "typo")
+    (tmp_path / "in.jsonl").write_text(json.dumps({"prompt": "hi", "max_new_tokens": 10**400}))
+    fails("0 answered, 1 failed", "--input_file", tmp_path / "in.jsonl")
+    namesake = shutil.copytree(llava_folder, tmp_path / llava_folder.name)
+    fails("another model", "--image_path", folder, "--model_name_or_path", namesake)

@@ -86,6 +86,9 @@ def test_a_bad_request_is_named_after_the_earlier_ones_are_answered(stock, devic
     with pytest.raises(OptimumExtError, match=r"Request 2: .* image tokens"):
         found.update(generate_many(optimized(stock, device), work))
     assert sorted(found) == [0, 1]
+    for limit in (0, "5", 2.5):
+        with pytest.raises(OptimumExtError, match="Request 0: max_new_tokens must be"):
+            list(generate_many(optimized(stock, device), [{**work[0], "max_new_tokens": limit}]))
     with pytest.raises(OptimumExtError, match="through optimize"):
         generate_many(stock, work)
 

@@ -163,3 +163,28 @@ def test_gaudi_defaults_and_the_mode_that_is_not_set(target, monkeypatch):
     monkeypatch.setattr("simcard.FAULT", "no-card")
     with pytest.raises(OptimumExtError, match="no card is usable"):
         optimum_ext.optimize(model)
+
+
+@pytest.mark.on("cpu", "gaudi-lazy")
+@pytest.mark.parametrize("when", ["before loading", "after loading", "after moving"])
+def test_a_loaded_model_stays_patched_through_train_and_eval(when, device, llava_folder, monkeypatch):
+    from transformers import AutoModelForImageTextToText
+
+    from optimum_ext import backends
+
+    if when == "before loading":
+        optimum_ext.patch()
+    try:
+        model = AutoModelForImageTextToText.from_pretrained(llava_folder)
+        if when == "after loading":
+            optimum_ext.patch(model)
+        model.to(device)
+        if when == "after moving":
+            optimum_ext.patch(model)
+        backend, calls = type(backends.of(model.device)), []
+        fused = backend.rms_norm
+        monkeypatch.setattr(backend, "rms_norm", lambda *args: calls.append(1) or fused(*args))
+        model.train().eval()(torch.tensor([[5, 6]], device=device))
+        assert len(calls) == 2 * model.config.text_config.num_hidden_layers + 1
+    finally:
+        optimum_ext.unpatch()

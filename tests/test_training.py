@@ -352,6 +352,7 @@ def test_time_ids_hold_true_sizes_in_fp32(flags, steps):
         (["--mixed_precision", "fp16"], "fp16 is not supported on cpu"),
         (["--resolution", 20], "multiple of 8"),
         (["--lora_layers", "to_q,to_x"], "no layer 'to_x'"),
+        (["--lora_layers", "attn1"], "only linear"),
         (["--resume_from_checkpoint", "checkpoint-9"], "checkpoint-9"),
         (["--learning_rate", 1e30, "--logging_step", 1], "The loss is"),
     ],
@@ -365,3 +366,33 @@ def test_a_damaged_picture_is_named_before_the_model_loads(flags, pictures, caps
     (pictures / "red.png").write_bytes((pictures / "red.png").read_bytes()[:200])
     assert main(["train", *flags("sdxl", "--pretrained_model_name_or_path", "./absent")]) == 1
     assert "red.png is damaged" in capsys.readouterr().err
+
+
+@pytest.mark.on("gaudi-lazy")
+def test_text_encoders_train_on_gaudi(flags):
+    words = ["--train_text_encoder", "--max_train_steps", 2, "--adam_epsilon", 1e-3, "--device"]
+    on_card, on_host = (run(flags("lora-sdxl", *words, device, output=device)) for device in ("hpu", "cpu"))
+    assert error(on_card, on_host) < 1e-4
+
+
+def test_a_diverged_run_keeps_its_last_good_checkpoint(flags, tmp_path, capsys):
+    words = ["--learning_rate", 1e30, "--checkpointing_steps", 1, "--checkpoints_total_limit", 1]
+    assert main(["train", *flags("lora-sdxl", *words, "--max_train_steps", 9)]) == 1
+    (kept,) = (tmp_path / "out").glob("checkpoint-*")
+    assert "not finite" in capsys.readouterr().err and result(kept).isfinite().all()
+
+
+def test_a_run_that_would_spoil_another_is_refused(flags, pictures, tmp_path, capsys):
+    run(flags("lora-sdxl", "--checkpointing_steps", 1))
+    metrics = (tmp_path / "out" / "speed_metrics.json").read_text()
+    resume = ["--resume_from_checkpoint", "latest"]
+    for extra, cause in [
+        (["--lora_alpha", 6], "lora_alpha was 4"),
+        (["--max_train_steps", 2], "past this run's last step"),
+        (["--resume_from_checkpoint", "checkpoint-2"], "checkpoint-3 is later"),
+        (["--validation_prompt", "x", "--image_save_dir", pictures / "drawn"], "would be trained on"),
+        (["--with_prior_preservation", "--class_prompt", "x", "--class_data_dir", pictures / "c"], "would be trained"),
+    ]:
+        assert main(["train", *flags("lora-sdxl", *resume, *extra)]) == 1 and cause in capsys.readouterr().err
+    run(flags("lora-sdxl", *resume))
+    assert (tmp_path / "out" / "speed_metrics.json").read_text() == metrics

@@ -50,6 +50,7 @@ def test_captions(notes, encoding, folder):
         ("metadata.csv", "file_name,text\na.png,x\na.png,y\n", "Line 3 .* second"),
         ("metadata.csv", "picture,text\n", "no header"),
         ("metadata.jsonl", '{"file_name": "a.png", "label": "x"}', "Line 1 .* 'text'"),
+        ("metadata.jsonl", '{"file_name": "a.png", "text": NaN}', r"a\.png has no caption"),
         ("metadata.jsonl", "\n[1]", "Line 2 .* not a JSON object"),
     ],
 )
@@ -73,3 +74,12 @@ def test_a_data_set_in_the_hubs_layout(tmp_path):
     args.caption_column = "words"
     with pytest.raises(OptimumExtError, match="no column 'words', only image, text"):
         data.from_hub(args, None)
+
+
+def test_the_exact_name_wins_and_accents_match_in_either_form(tmp_path):
+    for picture, note in [("Dog", "Dog"), ("dog", "dog"), ("e\u0301", "\xe9"), ("o\u0308", None)]:
+        Image.new("RGB", (8, 8)).save(tmp_path / f"{picture}.png")
+        if note:
+            (tmp_path / f"{note}.txt").write_text(note)
+    (tmp_path / "metadata.csv").write_text("file_name,text\n\xf6.png,listed")
+    assert [sample.caption for sample in data.from_folder(str(tmp_path))] == ["Dog", "dog", "\xe9", "listed"]

@@ -112,7 +112,7 @@ class Cpu(Backend):
 
 
 def _streamed(hidden: Tensor, weight: Tensor, bias: Tensor | None, pieces: int) -> Tensor:
-    """A product with few rows, as a batch of slices of the weight: each core reads its own once, and repacks nothing."""
+    """A product with few rows, as a batch of slices of the weight: each core reads its own, and repacks nothing."""
     columns = hidden.reshape(-1, hidden.shape[-1]).T.expand(pieces, -1, -1)
     output = torch.bmm(weight.unflatten(0, (pieces, -1)), columns).flatten(0, 1).T.contiguous()
     return (output if bias is None else output.add_(bias)).view(*hidden.shape[:-1], -1)

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 import warnings
@@ -31,6 +32,8 @@ def main(argv: list[str] | None = None) -> int:
     command = importlib.import_module(f".{argv[0].replace('-', '_')}", __name__)
     parser = argparse.ArgumentParser(prog=f"optimum-ext {argv[0]}", description=command.__doc__)
     command.add_arguments(parser)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an answer or a file name may hold what the terminal cannot show
+        sys.stdout.reconfigure(errors="backslashreplace")
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     if os.environ.get("RANK", "0") != "0":
         warnings.filterwarnings("ignore", "optimum_ext")  # rank 0 gives the same ones

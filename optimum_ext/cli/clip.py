@@ -24,6 +24,8 @@ def run(args: Namespace) -> int:
     has_texts = bool(args.labels or args.text_file)
     if not (has_texts or args.image_path) or not (args.output_file or (has_texts and args.image_path)):
         raise OptimumExtError("Give --image_path with --labels to rank, or either of them with --output_file to embed.")
+    if args.output_file and not args.output_file.lower().endswith(".safetensors"):
+        raise OptimumExtError(f"--output_file must end in .safetensors, which {args.output_file} does not.")
     if "{}" not in args.template:
         raise OptimumExtError("--template needs {} where the text goes.")
     flags.settle_mode(args)

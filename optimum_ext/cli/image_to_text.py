@@ -57,7 +57,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
 
 
-def run(args: Namespace) -> None:
+def run(args: Namespace) -> int | None:
     if args.input_file and (args.image_path or not args.output_file):
         raise OptimumExtError("--input_file needs --output_file, and takes the place of --image_path.")
     if args.output_file and (args.warmup or args.n_iterations):
@@ -66,4 +66,4 @@ def run(args: Namespace) -> None:
     flags.settle_mode(args, sharding=not args.output_file or "CROSS_RANK" in os.environ)
     from . import answering, job
 
-    (job if args.output_file else answering).run(args)
+    return (job if args.output_file else answering).run(args)

@@ -22,13 +22,14 @@ from . import answering, flags, job_files
 from .job_files import Answers, Row
 
 
-def run(args: Namespace) -> None:
+def run(args: Namespace) -> int:
     options = flags.optimize_options(args)
     sources = [] if args.input_file else images.expand(args.image_path or [str(images.SAMPLE)])
     next(job_files.rows(args.input_file, sources), None)  # an unreadable input is refused before any output is made
     group.join(backends.choose(args.device))
     settings = (args.prompt, args.max_new_tokens, args.processor_kwargs, args.do_sample, args.ignore_eos)
-    job = job_files.digest(Path(args.model_name_or_path).name, *settings)
+    name = Path(args.model_name_or_path)
+    job = job_files.digest(str(name.resolve() if name.is_dir() else name), *settings)
     with contextlib.closing(Answers(Path(args.output_file), job)) as answers:
         done = group.gather(answers.claim() if group.rank() == 0 else None)[0]
         sharded = group.under_deepspeed()
@@ -41,7 +42,7 @@ def run(args: Namespace) -> None:
         if not any(group.gather(total)):
             if group.rank() == 0:
                 print(f"Nothing is left to do: {args.output_file} holds {len(done)} row(s).")
-            return
+            return 0
         prompter = answering.load_prompter(args)
         model = answering.optimized_model(args, tensor_parallel=sharded, **options)
         transformers.set_seed(args.seed)
@@ -56,12 +57,13 @@ def run(args: Namespace) -> None:
     if report.fp8 == "measuring":
         api.finish_measurement(model)
     if group.rank() != 0:
-        return
+        return 0
     if args.output_dir:
         results = {"throughput": throughput, "output": args.output_file, "format_version": answering.RESULTS_VERSION}
         files.write_json(f"{args.output_dir}/results.json", results)
     print(f"{args.output_file}: {counts['answered']} answered, {counts['failed']} failed, {len(done)} done before")
     print(f"\n{flags.describe_device(report, backends.of(model.device))}\ntokens/s:      {throughput:.2f}")
+    return int(not counts["answered"] and not done)
 
 
 def _answer(

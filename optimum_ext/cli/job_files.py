@@ -5,6 +5,7 @@ import fcntl
 import hashlib
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from ..errors import OptimumExtError
 FORMAT_VERSION = 1
 _RECORD_START = b'{"row": '
 _LONGEST_LINE = 1 << 20
+_SETTINGS = ("id", "prompt", "max_new_tokens")
 _PICTURE_KEYS = ("image", "images", "image_path")
 
 
@@ -35,14 +37,19 @@ def digest(*parts: Any) -> str:
 
 def rows(input_file: str | None, sources: list[str]) -> Iterator[Row]:
     seen: Counter[str] = Counter()
-    pictures = (Row(n, digest(source), {"image": source}, [source]) for n, source in enumerate(sources, 1))
+    pictures = (Row(n, "", {"image": source}, [source]) for n, source in enumerate(sources, 1))
     for row in _lines(Path(input_file)) if input_file else pictures:
+        if not row.fault:
+            places = [name if images.is_url(name) else os.path.abspath(name) for name in row.pictures]
+            row.key = digest(places, *map(row.fields.get, _SETTINGS))
         seen[row.key] += 1  # equal rows are still separate rows
         row.key += f"-{seen[row.key]}"
         yield row
 
 
 def _lines(path: Path) -> Iterator[Row]:
+    if path.is_fifo() or path.is_char_device():
+        raise OptimumExtError(f"The input file {path} is a pipe, and a job reads it more than once. Save it first.")
     with files.open_text(path, "input file", errors="surrogateescape") as file:
         for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), ""), 1):
             too_long = len(line) == _LONGEST_LINE and not line.endswith("\n")
@@ -65,7 +72,7 @@ def _parse(row: Row, text: str, folder: Path) -> str | None:
     except (ValueError, AttributeError, RecursionError):
         return "The line is not a JSON object."
     fields = row.fields
-    if unknown := fields.keys() - {"id", "prompt", "max_new_tokens", *_PICTURE_KEYS}:
+    if unknown := fields.keys() - {*_SETTINGS, *_PICTURE_KEYS}:
         return f"Unknown key {min(unknown)!r}. A row takes id, image, prompt and max_new_tokens."
     given = [fields[key] for key in _PICTURE_KEYS if fields.get(key) is not None]
     names = [name for entry in given for name in (entry if isinstance(entry, list) else [entry])]
@@ -73,10 +80,9 @@ def _parse(row: Row, text: str, folder: Path) -> str | None:
         return "image must be a path, a URL or a list of them, and prompt must be text."
     if not names and not fields.get("prompt"):
         return "The row has neither an image nor a prompt."
-    limit = fields.get("max_new_tokens")
-    if limit is not None:
-        if not str(limit).strip().removesuffix(".0").isdecimal() or not float(limit):
-            return f"max_new_tokens must be a positive whole number, not {limit!r}."
+    if (limit := fields.pop("max_new_tokens", None)) is not None:
+        if not re.fullmatch(r"[1-9][0-9]{0,8}(\.0)?", str(limit).strip()):
+            return f"max_new_tokens must be a positive whole number, not {str(limit)[:20]!r}."
         fields["max_new_tokens"] = int(float(limit))
     row.pictures = [name if images.is_url(name) else str(folder / name) for name in names]
     return None
@@ -120,7 +126,7 @@ class Answers:
 
     def add(self, row: Row, **outcome: Any) -> None:
         bookkeeping = {"key": row.key, "job": self.job, "format_version": FORMAT_VERSION}
-        known = {key: value for key, value in row.fields.items() if key in ("id", "prompt", *_PICTURE_KEYS)}
+        known = {key: value for key, value in row.fields.items() if key in (*_SETTINGS, *_PICTURE_KEYS)}
         line = json.dumps({"row": row.number, **known, **outcome, **bookkeeping}, ensure_ascii=False) + "\n"
         data = line.encode(errors="backslashreplace")  # which writes a lone surrogate as JSON would
         if os.write(self.descriptor, data) != len(data):

@@ -20,6 +20,7 @@ from ..parallel import group
 from . import flags
 
 FORMAT_VERSION = 1
+_HEADER_BYTES = 99_000_000
 
 
 def run(args: Namespace) -> int:
@@ -27,6 +28,10 @@ def run(args: Namespace) -> int:
     sources = images.expand(args.image_path)
     texts = [*args.labels, *(line for path in args.text_file for line in files.read_lines(path, "text file"))]
     if args.output_file:
+        if len(json.dumps(json.dumps([sources, texts]))) > _HEADER_BYTES:
+            raise OptimumExtError(
+                "The names and texts exceed the 100 MB that a safetensors file can list. Split the job."
+            )
         files.make_folder(Path(args.output_file).parent)
     family = loading.pretrained(transformers.AutoConfig, name, token=args.token).model_type
     if family not in ("clip", "siglip"):
@@ -50,6 +55,8 @@ def run(args: Namespace) -> int:
     shares = [share] if sharded else group.gather(share)
     read = [source for part in shares for source in part[0]]
     picture_embeds, text_embeds = (torch.cat([part[place] for part in shares]) for place in (1, 2))
+    if sources and not read:
+        raise OptimumExtError("None of the pictures could be read, so nothing was written.")
     if measuring:
         api.finish_measurement(model)
     if group.rank() == 0:
@@ -66,7 +73,7 @@ def run(args: Namespace) -> int:
                     {key: value for key, value in tensors.items() if len(value)}, scratch, notes
                 )
             print(f"{args.output_file}: {len(read)} picture(s), {len(texts)} text(s)")
-        elif read:
+        else:
             _print_ranks(model, read, picture_embeds, texts, text_embeds, args.top_k)
         print(f"\n{flags.describe_device(api.report(model), backends.of(model.device))}")
     return int(len(read) < len(sources) and group.rank() == 0)

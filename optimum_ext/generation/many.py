@@ -67,6 +67,8 @@ class _Run:
         ]:
             raise OptimumExtError(f"{settings[0]} is shared by the whole batch. Pass it to generate_many.")
         arguments = {**self.options, **{key: value for key, value in inputs.items() if value is not None}}
+        if arguments.get("max_new_tokens") is not None:
+            check_positive("max_new_tokens", arguments["max_new_tokens"])
         try:
             call = self.engine.read(arguments, self.extras)
         except Uncovered:

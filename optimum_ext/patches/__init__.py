@@ -9,7 +9,7 @@ from ..compat import Module
 from ..errors import OptimumExtError
 from ..layers.attention import kernels
 from ..options import PatchOptions
-from . import clip, decoder, flux, record, unet
+from . import clip, decoder, flux, hub_kernels, record, unet
 from .rule import Rule, Shard
 
 FAMILIES = (
@@ -75,6 +75,10 @@ def patch(target: Any, options: PatchOptions) -> None:
         state = record.find(module)
         if state and state.quantization and options.use_flash_attention != options_of(module).use_flash_attention:
             raise OptimumExtError("use_flash_attention cannot change once FP8 is set up. Pass it to optimize.")
+    for _, module in named_modules(target):
+        if hub_kernels.uses(module):
+            hub_kernels.switch_off(module)
+            _built_since.discard(module)
     for module, rule in layers:
         patch_layer(module, rule, options)
         _built_since.discard(module)
@@ -105,12 +109,16 @@ def patch_from_now_on(options: PatchOptions) -> None:
         if child is not None and record.find(child) is None and (rule := rule_for(child)):
             patch_layer(child, rule, options)
             _built_since.add(child)
+        elif child is not None and hub_kernels.uses(parent) and any(part in _built_since for part in child.modules()):
+            hub_kernels.switch_off(parent)
+            _built_since.add(parent)
 
     if _hook is not None:
         _hook.remove()
     _hook = nn.modules.module.register_module_module_registration_hook(attached)
     for module in list(_built_since):
-        patch_layer(module, _RULES[origin(module) or ""], options)
+        if rule := rule_for(module):
+            patch_layer(module, rule, options)
 
 
 def stop_patching() -> None:

@@ -16,10 +16,14 @@ FORMAT_VERSION = 1
 _PROGRESS = "progress.json"
 
 
+def _step(checkpoint: Path) -> int:
+    return int(checkpoint.name.partition("-")[2])
+
+
 def existing(output: Path) -> list[Path]:
     """Oldest first."""
     found = [path for path in output.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-    return sorted(found, key=lambda path: int(path.name.partition("-")[2]))
+    return sorted(found, key=_step)
 
 
 def find(output: Path, name: str | None) -> tuple[Path | None, dict[str, Any]]:
@@ -39,6 +43,8 @@ def find(output: Path, name: str | None) -> tuple[Path | None, dict[str, Any]]:
     progress = files.read_json(path / _PROGRESS, "checkpoint's record")
     if progress.get("format_version") != FORMAT_VERSION:
         raise OptimumExtError(f"{path} has format version {progress.get('format_version')}. Upgrade optimum-ext.")
+    if earlier and _step(earlier[-1]) > progress["step"]:  # `latest` would go back to it
+        raise OptimumExtError(f"{earlier[-1]} is later than {path}. Move it away, or choose another --output_dir.")
     return path, progress
 
 

@@ -4,6 +4,7 @@ import csv
 import functools
 import io
 import json
+import unicodedata
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,11 +38,13 @@ def from_folder(folder: str, caption: str | None = None, column: str | None = No
     if caption is not None:
         return [_sample(path, caption) for path in pictures]
     notes = [path for path in sorted(Path(folder).rglob("*")) if path.suffix.lower() in (".txt", ".csv", ".jsonl")]
-    beside = {str(path.with_suffix("")).lower(): path for path in notes if path.suffix.lower() == ".txt"}
+    exact = {str(path.with_suffix("")): path for path in notes if path.suffix.lower() == ".txt"}
+    beside = {_folded(name): path for name, path in exact.items()} | exact
     listed = _listed([path for path in notes if path.name.lower() in _TABLES], pictures, column or "text")
     samples = []
     for path in pictures:
-        note = beside.get(str(path.with_suffix("")).lower()) or beside.get(str(path).lower())
+        names = (str(path.with_suffix("")), str(path))
+        note = next((beside[name] for name in (*names, *map(_folded, names)) if name in beside), None)
         text = listed.get(path) or (note and files.read_text(note, "caption file").strip())
         if not text:
             raise OptimumExtError(f"{path} has no caption. Add {path.stem}.txt, or a row in {' or '.join(_TABLES)}.")
@@ -51,7 +54,7 @@ def from_folder(folder: str, caption: str | None = None, column: str | None = No
 
 def _listed(tables: list[Path], pictures: list[Path], column: str) -> dict[Path, str]:
     exact = {path.resolve(): path for path in pictures}
-    any_case = {str(path).lower(): original for path, original in exact.items()}
+    any_case = {_folded(str(path)): original for path, original in exact.items()}
     captions: dict[Path, str] = {}
     for table in tables:
         for line, row in (_csv_rows if table.suffix.lower() == ".csv" else _json_rows)(table):
@@ -63,7 +66,7 @@ def _listed(tables: list[Path], pictures: list[Path], column: str) -> dict[Path,
                 raise OptimumExtError(f"{where} needs {_FILE_COLUMN!r} and {column!r}. See --caption_column.")
             name = row[_plain(_FILE_COLUMN)].strip()
             path = (table.parent / name.replace("\\", "/").replace("\0", "")).resolve()
-            picture = exact.get(path) or any_case.get(str(path).lower())
+            picture = exact.get(path) or any_case.get(_folded(str(path)))
             if picture is None:
                 raise OptimumExtError(f"{where} names {name!r}, which is not a picture in that folder.")
             text = _text(row[key])
@@ -72,14 +75,19 @@ def _listed(tables: list[Path], pictures: list[Path], column: str) -> dict[Path,
     return captions
 
 
+def _folded(name: str) -> str:
+    """Without letter case, and with accents in one form: macOS stores them apart from their letters."""
+    return unicodedata.normalize("NFC", name).lower()
+
+
 def _plain(key: str) -> str:
     return "".join(filter(str.isalnum, key)).lower()
 
 
 def _text(value: Any) -> str:
-    """Of several captions, the first."""
+    """Of several captions, the first. pandas writes a missing one as NaN."""
     value = next(iter(value), "") if isinstance(value, list) else value
-    return "" if value is None else str(value).strip()
+    return "" if value is None or value != value else str(value).strip()
 
 
 def _json_rows(table: Path) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -149,6 +157,12 @@ def instances(args: Any) -> list[Sample]:
     )
     if bool(folder) == bool(args.dataset_name):
         raise OptimumExtError("Give either --dataset_name or a folder (--train_data_dir, or --instance_data_dir).")
+    drawn = {"--class_data_dir": args.class_data_dir}
+    if args.validation_prompt:
+        drawn["--image_save_dir"] = args.image_save_dir or Path(args.output_dir, "validation")
+    for flag, place in drawn.items():
+        if folder and place and Path(place).resolve().is_relative_to(Path(folder).resolve()):
+            raise OptimumExtError(f"Pictures drawn into {place} would be trained on. Put {flag} outside {folder}.")
     samples = from_folder(folder, caption, args.caption_column) if folder else from_hub(args, caption)
     if not samples:
         raise OptimumExtError(f"{args.dataset_name} has no rows.")

@@ -42,13 +42,15 @@ def train(kind: type[Recipe], args: Any) -> None:
     stream = Stream(recipe, Store(Path(args.cache_dir or output) / "encoded"), instances, classes, seed)
     run = {"seed": seed, "samples a step": stream.per_step, "samples an epoch": stream.length, "use_ema": args.use_ema}
     run |= {"rank": args.rank, "lora_layers": args.lora_layers, "train_text_encoder": args.train_text_encoder}
-    run |= {"ZeRO ranks": group.size() if group.under_deepspeed() else None}
+    run |= {"lora_alpha": args.lora_alpha or args.rank, "ZeRO ranks": group.size() if group.under_deepspeed() else None}
     for name in run if checkpoint else ():
         if progress.get(name) != run[name]:
             raise OptimumExtError(f"Cannot resume {checkpoint}: its {name} was {progress.get(name)}, not {run[name]}.")
+    start, total = progress.get("step", 0), args.max_train_steps or args.num_train_epochs * stream.steps_per_epoch
+    if start > total:
+        raise OptimumExtError(f"{checkpoint} is past this run's last step, {total}. Raise --max_train_steps.")
     stream.encode_all()
 
-    total = args.max_train_steps or args.num_train_epochs * stream.steps_per_epoch
     with accelerator_for(args, device, on_host=not backend.accelerator) as accelerator:
         accelerator.init_trackers("optimum-ext")
         trainer = Trainer(recipe, stream, accelerator, total)
@@ -59,11 +61,13 @@ def train(kind: type[Recipe], args: Any) -> None:
             print(
                 f"device: {device} ({backend.card()}), {group.size()} rank(s); {total} steps; seed {seed}", flush=True
             )
-        metrics = _run_steps(trainer, range(progress.get("step", 0), total), run)
+        metrics = _run_steps(trainer, range(start, total), run)
+        _check_weights(trainer, total)
         if group.rank() == 0:
             with trainer.best_weights(), checkpoints.publishing(output) as scratch:
                 _save_result(recipe, scratch)
-            files.write_json(output / "speed_metrics.json", {"format_version": METRICS_VERSION, **metrics})
+            if start < total:
+                files.write_json(output / "speed_metrics.json", {"format_version": METRICS_VERSION, **metrics})
             print(f"saved to {output}; {metrics['train_samples_per_second']:.3g} samples/s")
         _validate(trainer, total)
         group.gather(None)
@@ -140,6 +144,7 @@ def _run_steps(trainer: Trainer, steps: range, run: dict[str, Any]) -> dict[str,
             if done % args.checkpointing_steps == 0:
                 recipe.backend.synchronize()
                 paused = time.perf_counter()
+                _check_weights(trainer, done)
                 with checkpoints.saving(output, {"step": done, **run}, args.checkpoints_total_limit) as scratch:
                     trainer.accelerator.save_state(str(scratch))
                     if args.rank and group.rank() == 0:
@@ -150,6 +155,12 @@ def _run_steps(trainer: Trainer, steps: range, run: dict[str, Any]) -> dict[str,
     ended = time.perf_counter()
     rate = timed_steps * trainer.stream.per_step / (ended - timed_from)
     return {"train_samples_per_second": rate, "train_runtime": ended - began}
+
+
+def _check_weights(trainer: Trainer, step: int) -> None:
+    """A diverged run must not take the place of good checkpoints or results."""
+    if not all(weight.detach().cpu().isfinite().all() for weight in trainer.weights):
+        raise OptimumExtError(f"The weights are not finite at step {step}, and were not saved. Lower --learning_rate.")
 
 
 def _validate(trainer: Trainer, step: int) -> None:

@@ -102,7 +102,12 @@ class Recipe:
         names = [name for name, _ in model.named_modules()]
         if unknown := [target for target in targets if not any(f".{name}".endswith(f".{target}") for name in names)]:
             raise OptimumExtError(f"{type(model).__name__} has no layer {unknown[0]!r}. See --lora_layers.")
-        model.add_adapter(config)
+        try:
+            model.add_adapter(config)
+        except ValueError as error:
+            raise OptimumExtError(
+                f"--lora_layers {','.join(targets)} must name only linear or convolution layers."
+            ) from error
 
     @contextlib.contextmanager
     def using(self, *models: Module) -> Iterator[None]:

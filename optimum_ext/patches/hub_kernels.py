@@ -1,0 +1,25 @@
+"""transformers 5 binds kernels from the hub as it loads a model, and again at each `train` or `eval`.
+
+That would replace patched layers, and it fails on a Gaudi, which the hub does not know.
+"""
+
+import contextlib
+from typing import Any
+
+from ..compat import Module
+from . import record
+
+
+def uses(module: Module) -> bool:
+    return hasattr(type(module), "set_use_kernels")
+
+
+def switch_off(model: Module) -> None:
+    if "set_use_kernels" not in vars(model):
+        with contextlib.suppress(ValueError):  # on a Gaudi already, where none is bound
+            model.use_kernels = False
+        record.override(model, "set_use_kernels", _leave)
+
+
+def _leave(model: Module, *args: Any, **kwargs: Any) -> None:
+    pass
