@@ -2,6 +2,7 @@
 
 import json
 
+import checkpoints
 import pytest
 import torch
 
@@ -37,3 +38,12 @@ def test_the_users_own_model(llava_folder, tmp_path):
     assert main(["bench", "answer", *flags]) == 0
     rows = json.loads((tmp_path / "out.json").read_text())["rows"]
     assert [(row["limit"], row["difference"]) for row in rows] == [("arithmetic", 0), ("bandwidth", 0)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["answer-bf16", "follow-up", "many", "clip", "sd15", "train"])
+def test_each_workload_runs(name, llava_folder, pipeline_folder, tmp_path, capsys):
+    family = {"sd15": "sd", "train": "sdxl"}.get(name)
+    folder = pipeline_folder(family) if family else checkpoints.clip(tmp_path) if name == "clip" else llava_folder
+    assert main(["bench", name, "--model_name_or_path", str(folder), "--repeats", "1"]) == 0
+    assert f"| {name}: " in capsys.readouterr().out

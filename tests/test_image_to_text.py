@@ -164,4 +164,4 @@ def test_smolvlm_describes_the_photograph_with_stocks_tokens(capsys):
     stock = transformers.AutoModelForImageTextToText.from_pretrained(name, torch_dtype=torch.float32)
     tokens = stock.generate(**inputs, max_new_tokens=60)[0, inputs["input_ids"].shape[1] :]
     expected = processor.decode(tokens, skip_special_tokens=True).strip()
-    assert "cat" in expected and f": {expected}\n" in printed and f"({len(tokens)} tokens a pass" in printed
+    assert "cat" in expected.lower() and f": {expected}\n" in printed and f"({len(tokens)} tokens a pass" in printed

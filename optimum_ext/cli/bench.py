@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.metadata
+import sys
 from argparse import ArgumentParser, Namespace
 
 from .. import files
@@ -62,6 +63,7 @@ def run(args: Namespace) -> None:
     unsuited: list[str] = [*_TOO_LARGE_FOR_A_CPU] if setup.on_cpu else []
     unsuited += ["saved-graphs"] if backends.of(setup.device).saves != "packages" else []
     for name in args.workloads or [name for name in WORKLOADS if name not in unsuited]:
+        print(f"timing {name}", file=sys.stderr)
         home = importlib.import_module(f"..bench.{WORKLOADS[name]}", __package__)
         rows += harness.measure(name, getattr(home, name.replace("-", "_"))(setup), setup)
         if args.json:
