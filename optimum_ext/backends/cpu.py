@@ -76,7 +76,7 @@ class Cpu(Backend):
             return self.linear(hidden.to(wide), weight.to(wide), None if bias is None else bias.to(wide)).to(dtype)
         if torch.is_grad_enabled() or torch.compiler.is_compiling() or weight.numel() < _SMALL_WEIGHT:
             return F.linear(hidden, weight, bias)
-        rows, pieces = hidden.numel() // hidden.shape[-1], math.gcd(len(weight), _PIECES)
+        rows, pieces = hidden.numel() // hidden.shape[-1], math.gcd(weight.shape[0], _PIECES)
         if 0 < rows <= _STREAMED_ROWS and dtype == torch.float32 and torch.get_num_threads() <= pieces:
             return _streamed(hidden, weight, bias, pieces)
         if _ONEDNN and rows:  # MKL leaves cores idle, and on AMD's also the widest units. oneDNN has no backward pass.
@@ -113,9 +113,12 @@ class Cpu(Backend):
 
 def _streamed(hidden: Tensor, weight: Tensor, bias: Tensor | None, pieces: int) -> Tensor:
     """A product with few rows, as a batch of slices of the weight: each core reads its own, and repacks nothing."""
-    columns = hidden.reshape(-1, hidden.shape[-1]).T.expand(pieces, -1, -1)
-    output = torch.bmm(weight.unflatten(0, (pieces, -1)), columns).flatten(0, 1).T.contiguous()
-    return (output if bias is None else output.add_(bias)).view(*hidden.shape[:-1], -1)
+    *leading, width = hidden.shape
+    output = torch.bmm(weight.view(pieces, -1, width), hidden.reshape(-1, width).T.expand(pieces, -1, -1))
+    if output.shape[-1] > 1:  # a single column is already laid out as a row
+        output = output.flatten(0, 1).T.contiguous()
+    output = output.view(*leading, -1)
+    return output if bias is None else output.add_(bias)
 
 
 def _field(path: str, name: str) -> str:
