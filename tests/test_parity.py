@@ -277,7 +277,7 @@ def test_cudas_attention_gives_torchs_values():
 @pytest.mark.on("cpu")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("outputs", [512, 515])
-@pytest.mark.parametrize("front", [(), (0,), (1, 1), (8, 1), (2, 3), (3, 40)])
+@pytest.mark.parametrize("front", [(), (0,), (1, 1), (8, 1), (2, 3), (3, 40), (3, 50)])
 def test_each_of_the_cpus_products_gives_torchs_values(front, outputs, dtype):
     from optimum_ext import backends
 

@@ -21,6 +21,8 @@ _BF16_UNITS = _ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported() and torch
 _SMALL_WEIGHT = 1 << 16  # elements; below this oneDNN's set-up costs more than it saves
 _FEW_ROWS = 2  # up to here torch's own bf16 product, which widens in registers, wins
 _STREAMED_ROWS, _PIECES = 16, 16
+# MKL leaves cores idle on a short product, and on AMD never uses AVX-512. Its long AVX2 products beat oneDNN's.
+_ONEDNN_ROWS = 0 if not _ONEDNN else math.inf if torch.backends.cpu.get_cpu_capability() == "AVX512" else 128
 
 
 class Cpu(Backend):
@@ -79,7 +81,7 @@ class Cpu(Backend):
         rows, pieces = hidden.numel() // hidden.shape[-1], math.gcd(weight.shape[0], _PIECES)
         if 0 < rows <= _STREAMED_ROWS and dtype == torch.float32 and torch.get_num_threads() <= pieces:
             return _streamed(hidden, weight, bias, pieces)
-        if _ONEDNN and rows:  # MKL leaves cores idle, and on AMD's also the widest units. oneDNN has no backward pass.
+        if 0 < rows <= _ONEDNN_ROWS:  # it has no backward pass
             return torch.ops.mkldnn._linear_pointwise(hidden, weight, bias, "none", [], "")
         return F.linear(hidden, weight, bias)
 
