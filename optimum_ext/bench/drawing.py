@@ -1,11 +1,13 @@
 """The diffusion workloads."""
 
-import concurrent.futures
+import contextlib
+import itertools
 import multiprocessing
 import os
 import statistics
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import diffusers
@@ -58,46 +60,51 @@ def sdxl(setup: Setup) -> Workload:
     return _image(setup, True, 1024, 1.4)
 
 
-def _cold_start(setup: Setup, folder: str, load: bool) -> tuple[Any, dict[str, float]]:
-    """Runs in a new process, with empty compiler caches."""
-    with tempfile.TemporaryDirectory() as caches:
-        os.environ.update(TORCHINDUCTOR_CACHE_DIR=caches, TRITON_CACHE_DIR=caches)
-        pipe = (
-            loading.pretrained(diffusers.DiffusionPipeline, setup.model) if setup.model else samples.stable_diffusion()
-        )
-        started = setup.clock()
-        api.optimize(pipe, **{**setup.options, "graphs": "compile"})
-        if load:
-            api.load_graphs(pipe, folder)
-        image = _draw(pipe, num_inference_steps=20)
-        first = setup.clock() - started
-        if not load:
-            api.save_graphs(pipe, folder)
-        stamps: list[float] = []
+_process: dict[str, Any] = {}  # what one side of `saved_graphs` keeps between runs, in a process of its own
 
-        def stamp(*_: Any) -> dict[str, Any]:
-            stamps.append(setup.clock())
-            return {}
 
-        _draw(pipe, num_inference_steps=500, callback_on_step_end=stamp)
-        step = statistics.median(later - earlier for earlier, later in zip(stamps, stamps[1:], strict=False))
-        return image.float().numpy(), {"first image": first, "a step": step}
+def _cold_start(setup: Setup, folder: str, side: str) -> None:
+    caches, graphs = os.path.join(folder, side), os.path.join(folder, "graphs")
+    os.environ.update(TORCHINDUCTOR_CACHE_DIR=caches, TRITON_CACHE_DIR=caches)
+    pipe = loading.pretrained(diffusers.DiffusionPipeline, setup.model) if setup.model else samples.stable_diffusion()
+    started = setup.clock()
+    api.optimize(pipe, **{**setup.options, "graphs": "compile"})
+    if side == "ours":
+        api.load_graphs(pipe, graphs)
+    image = _draw(pipe, num_inference_steps=20)
+    _process.update(pipe=pipe, image=image.float().numpy(), seconds=setup.clock() - started)
+    if side != "ours":
+        api.save_graphs(pipe, graphs)
+
+
+def _steps(setup: Setup) -> tuple[Any, dict[str, float]]:
+    stamps: list[float] = []
+
+    def stamp(*_: Any) -> dict[str, Any]:
+        stamps.append(setup.clock())
+        return {}
+
+    _draw(_process["pipe"], num_inference_steps=500, callback_on_step_end=stamp)
+    step = statistics.median(later - earlier for earlier, later in itertools.pairwise(stamps))
+    return _process["image"], {"first image": _process["seconds"], "a step": step}
 
 
 def saved_graphs(setup: Setup) -> Workload:
-    """A small pipeline's first image in a new process: loading saved graphs, against compiling them."""
+    """A small pipeline in new processes with empty compiler caches: loading saved graphs, against compiling them."""
     if backends.of(setup.device).saves != "packages":  # a Gaudi serves one process at a time, and this one holds it
         raise OptimumExtError("The saved-graphs workload runs on a CPU or on CUDA.")
-    folder = tempfile.TemporaryDirectory()
+    cleanup, processes = contextlib.ExitStack(), {}
+    folder = cleanup.enter_context(tempfile.TemporaryDirectory())
+    for side in ("stock", "ours"):  # the side that compiles also saves
+        processes[side] = cleanup.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+        processes[side].submit(_cold_start, setup, folder, side).result()
 
-    def in_new_process(load: bool) -> Sample:
-        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            image, seconds = pool.submit(_cold_start, setup, folder.name, load).result()
+    def run(side: str) -> Sample:
+        image, seconds = processes[side].submit(_steps, setup).result()
         return Sample(torch.from_numpy(image), seconds)
 
-    compiled = in_new_process(load=False)
-
     def build(side: str) -> Callable[[], Sample]:
-        return lambda: in_new_process(load=True) if side == "ours" else compiled
+        return lambda: run(side)
 
-    return Workload(build, {"first image": 5.0, "a step": 0.95}, baseline="compiling", own_processes=True)
+    targets: dict[str, float | None] = {"first image": 5.0, "a step": 0.95}
+    return Workload(build, targets, baseline="compiling", own_processes=True, close=cleanup.close)

@@ -58,7 +58,7 @@ class Workload:
     arithmetic: dict[str, int] = field(default_factory=dict)  # row: how many times its seconds fit in the run
     baseline: str = "stock"
     compilable: bool = False
-    own_processes: bool = False  # each run is a new process that starts cold: one run a side, and no peak to read
+    own_processes: bool = False  # each side runs in another process, so there is no peak to read
     tolerance: float | None = None
     close: Callable[[], None] = lambda: None
 
@@ -132,12 +132,9 @@ def measure(name: str, workload: Workload, setup: Setup) -> list[dict[str, Any]]
                 first[side] = runs[side]()
         else:
             first[side] = runs[side]()
-        peaks[side] = floor + backend.peak_memory() - before
+        peaks[side] = 0 if workload.own_processes else floor + backend.peak_memory() - before
     difference = _check(name, first["ours"].result, first["stock"].result, setup, workload.tolerance)
-    if workload.own_processes:
-        samples, peaks = [{side: first[side].seconds for side in sides}], dict.fromkeys(sides, 0)
-    else:
-        samples = [{side: runs[side]().seconds for side in sides} for _ in range(setup.repeats)]
+    samples = [{side: runs[side]().seconds for side in sides} for _ in range(setup.repeats)]
     runs.clear()
     workload.close()
 
@@ -161,8 +158,8 @@ def measure(name: str, workload: Workload, setup: Setup) -> list[dict[str, Any]]
 
 def table(rows: list[dict[str, Any]]) -> str:
     def timed(side: dict[str, float]) -> str:
-        seconds = side["seconds"]
-        return f"{f'{seconds:.2f} s' if seconds >= 1 else f'{seconds * 1e3:.1f} ms'} ±{side['spread'] / 2:.0%}"
+        seconds, spread = side["seconds"], f" ±{side['spread'] / 2:.0%}" if side["spread"] else ""
+        return (f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.1f} ms") + spread
 
     lines = [
         "| Work | Baseline | Ours | Speed-up | Target | Peak GiB, ours / baseline | Share of limit |",
