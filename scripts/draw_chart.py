@@ -25,6 +25,7 @@ def main(source: str, destination: str) -> None:
     axes.bar_label(bars, [f"{row['speedup']:.1f}×" for row in rows], padding=3)
     axes.set_xscale("log")
     axes.xaxis.set_major_formatter("{x:g}×")
+    axes.use_sticky_edges = False
     axes.margins(x=0.12)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
