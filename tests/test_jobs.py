@@ -71,8 +71,11 @@ def test_a_kill_and_a_restart_lose_and_double_nothing(flags, folder, llava_folde
     )
     assert python("-c", killing, *flags("--image_path", folder), check=False).returncode == -signal.SIGKILL
     Image.open(folder / "3.png").save(folder / "0-added.png")
-    for expected in ("5 answered, 0 failed, 3 done before", "Nothing is left"):
-        assert main(["image-to-text", *flags("--image_path", folder)]) == 0 and expected in capsys.readouterr().out
+    for flag, expected in (
+        ("--input_file", "5 answered, 0 failed, 3 done before"),
+        ("--image_path", "Nothing is left"),
+    ):
+        assert main(["image-to-text", *flags(flag, folder)]) == 0 and expected in capsys.readouterr().out
     found = [(row["image"], row["answer"]) for row in written(tmp_path)]
     assert sorted(found) == [
         (str(path), stock_answer(llava_folder, Image.open(path))) for path in sorted(folder.iterdir())

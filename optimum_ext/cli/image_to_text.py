@@ -35,7 +35,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--max_input_tokens", type=positive, help="pad prompts to this length; never truncates, and costs nothing")
     add("--batch_size", type=positive, help="rows at a time (default: 1; with --output_file, 8)")
-    add("--input_file", help="JSON Lines with image, and optionally prompt, id and max_new_tokens")
+    add("--input_file", help="JSON Lines with image, and optionally prompt, id and max_new_tokens; or a folder")
     add("--output_file", help="answer each row once, into this JSON Lines file; run again to finish after a kill")
     add("--warmup", type=natural, help="untimed passes (default: 3; with --n_iterations unset on a CPU, 0)")
     add("--n_iterations", type=positive, help="timed passes (default: 5; with --warmup unset on a CPU, 1)")
@@ -60,6 +60,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int | None:
     if args.input_file and (args.image_path or not args.output_file):
         raise OptimumExtError("--input_file needs --output_file, and takes the place of --image_path.")
+    if args.input_file and os.path.isdir(args.input_file):
+        args.input_file, args.image_path = None, [args.input_file]
     if args.output_file and (args.warmup or args.n_iterations):
         raise OptimumExtError("--output_file answers each row once, so it takes no --warmup or --n_iterations.")
     args.batch_size = args.batch_size or (8 if args.output_file else 1)
