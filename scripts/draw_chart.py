@@ -22,7 +22,7 @@ def main(source: str, destination: str) -> None:
     figure, axes = plt.subplots(figsize=(8, 0.8 + 0.26 * len(rows)), layout="constrained")
     names = [f"{LABELS.get(row['workload'], row['workload'])}: {row['row']}" for row in rows]
     bars = axes.barh(names, [row["speedup"] - 1 for row in rows], left=1, color="#2a6fb0")
-    axes.bar_label(bars, [f"{row['speedup']:.1f}×" for row in rows], padding=3)
+    axes.bar_label(bars, [f"{row['speedup']:.3g}×" for row in rows], padding=3)
     axes.set_xscale("log")
     axes.xaxis.set_major_formatter("{x:g}×")
     axes.use_sticky_edges = False
