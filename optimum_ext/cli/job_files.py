@@ -25,10 +25,10 @@ _PICTURE_KEYS = ("image", "images", "image_path")
 @dataclass
 class Row:
     number: int  # its line in the input file, or its place among the pictures
-    key: str  # follows from its content, so that it is known again when rows are added or moved
     fields: dict[str, Any] = field(default_factory=dict)  # as the user wrote them
     pictures: list[str] = field(default_factory=list)
     fault: str | None = None
+    key: str = ""  # follows from its content, so that it is known again when rows are added or moved
 
 
 def digest(*parts: Any) -> str:
@@ -37,7 +37,7 @@ def digest(*parts: Any) -> str:
 
 def rows(input_file: str | None, sources: list[str]) -> Iterator[Row]:
     seen: Counter[str] = Counter()
-    pictures = (Row(n, "", {"image": source}, [source]) for n, source in enumerate(sources, 1))
+    pictures = (Row(n, {"image": source}, [source]) for n, source in enumerate(sources, 1))
     for row in _lines(Path(input_file)) if input_file else pictures:
         if not row.fault:
             places = [name if images.is_url(name) else os.path.abspath(name) for name in row.pictures]
@@ -56,10 +56,12 @@ def _lines(path: Path) -> Iterator[Row]:
             while too_long and (rest := file.readline(_LONGEST_LINE)) and not rest.endswith("\n"):
                 pass
             if text := line.strip().removeprefix("\ufeff"):
-                row = Row(number, digest(text))
+                row = Row(number)
                 row.fault = (
                     f"The line is over {_LONGEST_LINE >> 20} MiB." if too_long else _parse(row, text, path.parent)
                 )
+                if row.fault:  # it has only its text to be known by
+                    row.key = digest(text)
                 yield row
 
 
