@@ -289,3 +289,25 @@ def test_each_of_the_cpus_products_gives_torchs_values(front, outputs, dtype):
             result = backends.of(hidden.device).linear(hidden, weight, bias)
         assert result.is_contiguous() and result.dtype == dtype
         torch.testing.assert_close(result.double(), expected, rtol=0, atol=1e-4 if dtype == torch.float32 else 0.3)
+
+
+@pytest.mark.on("cpu")
+@pytest.mark.parametrize(("rows", "kernel"), [(1, "bmm"), (16, "bmm"), (17, "_linear_pointwise"), (129, "linear")])
+def test_an_optimized_cpu_model_picks_each_product_by_its_rows(rows, kernel, monkeypatch):
+    from optimum_ext.backends import cpu
+
+    if kernel == "_linear_pointwise" and not cpu._ONEDNN:
+        pytest.skip("this torch has no oneDNN")
+    monkeypatch.setattr(cpu, "_ONEDNN_ROWS", 128)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    model = optimum_ext.optimize(samples.vlm(text={"hidden_size": 128, "intermediate_size": 512}), device="cpu")
+    called = []
+
+    class Noting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            called.append(function.__name__)
+            return function(*args, **(kwargs or {}))
+
+    with torch.no_grad(), Noting():
+        model.get_decoder().layers[0].mlp.up_proj(torch.ones(rows, 128))
+    assert {"bmm", "_linear_pointwise", "linear"} & set(called) == {kernel}
