@@ -3,8 +3,8 @@ NEW := .venv/bin
 OLD := .venv-oldest/bin
 PYTEST := -m pytest -q -n 2 $(ARGS)
 SETUP := pyproject.toml scripts/make_venv.py $(wildcard constraints/*)
-OLDEST_TESTS := tests/test_parity.py tests/test_patching.py tests/test_generation.py tests/test_graphs.py \
-	tests/test_encoding.py tests/test_prefixes.py tests/test_many.py tests/test_diffusion.py tests/test_tensor_parallel.py tests/test_optimum_habana.py
+OLDEST_TESTS := tests/models tests/generation tests/graphs/test_graphs.py tests/embedding tests/diffusion \
+	tests/parallel/test_tensor_parallel.py
 
 .PHONY: demo test test-cuda test-oldest test-all lint bench counts
 

@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from . import backends, encoding, patches, quantization
+from . import backends, patches, quantization
 from .compat import Module, accepts
 from .diffusion import network, pipeline
+from .embedding import towers
 from .errors import OptimumExtError
 from .generation import engine, loop, many
 from .graphs import saved
@@ -143,8 +144,8 @@ def _install_runtimes(model: Module, options: RunOptions) -> None:
     if hasattr(model, "lm_head") and hasattr(model, "generate"):
         loop.Generating.attach(model, options)
         return
-    for tower in encoding.towers(model):
-        encoding.Encoder.attach(tower, options)
+    for tower in towers.towers(model):
+        towers.Encoder.attach(tower, options)
     if getattr(getattr(model, "config", None), "force_upcast", False) and model.dtype == torch.float16:
         options = dataclasses.replace(options, graphs="off")  # the pipeline casts such a VAE to and fro at every call
     parts = network.networks(model)

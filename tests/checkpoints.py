@@ -4,8 +4,8 @@ import diffusers as D
 import torch
 import transformers as T
 
-from optimum_ext import samples
-from optimum_ext.samples import tokenizer
+from optimum_ext.doctor import samples
+from optimum_ext.doctor.samples import tokenizer
 
 TEMPLATE = (
     "{% for message in messages %}USER: {% for part in message['content'] %}"

@@ -5,7 +5,7 @@ import random
 from helpers import draw, optimized
 
 import optimum_ext
-from optimum_ext import samples
+from optimum_ext.doctor import samples
 from optimum_ext.graphs.trees import moved
 
 

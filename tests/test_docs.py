@@ -9,7 +9,7 @@ import pytest
 from targets import ROOT
 
 import optimum_ext
-from optimum_ext import images
+from optimum_ext.io import images
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -46,7 +46,8 @@ def assert_the_rule_fits_vit(rules, monkeypatch):
     import torch
     from transformers import ViTConfig, ViTModel
 
-    from optimum_ext import patches, samples
+    from optimum_ext import patches
+    from optimum_ext.doctor import samples
 
     monkeypatch.setattr(patches, "_RULES", rules)
     model, pixels = samples.randomized(ViTModel(ViTConfig(**samples.VISION))), torch.randn(2, 3, 16, 16)

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import backends
+from ..doctor.samples import error
 from ..errors import OptimumExtError
-from ..samples import error
 
 
 @dataclass

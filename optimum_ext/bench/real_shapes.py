@@ -8,8 +8,8 @@ import torch
 import transformers as T
 from accelerate import init_empty_weights
 
-from .. import samples
 from ..compat import Module
+from ..doctor import samples
 
 _CLIP_L = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
 _CLIP_G = {"hidden_size": 1280, "intermediate_size": 5120, "num_hidden_layers": 32, "num_attention_heads": 20}

@@ -10,7 +10,8 @@ from pathlib import Path
 import diffusers
 import torch
 
-from .. import images, loading, patches
+from .. import patches
+from ..io import images, loading
 from ..options import PatchOptions
 from ..training import data, store
 from ..training.sdxl import Sdxl

@@ -5,21 +5,21 @@ import importlib.metadata
 import sys
 from argparse import ArgumentParser, Namespace
 
-from .. import files
 from ..errors import OptimumExtError
+from ..io import files
 from . import flags, train
 
 FORMAT_VERSION = 1
 WORKLOADS = {  # name: the module of `bench` that holds it
-    "answer": "language",
-    "answer-bf16": "language",
-    "follow-up": "language",
-    "many": "language",
-    "clip": "encoding",
-    "llava-7b": "language",
-    "sd15": "drawing",
-    "sdxl": "drawing",
-    "saved-graphs": "drawing",
+    "answer": "generation",
+    "answer-bf16": "generation",
+    "follow-up": "generation",
+    "many": "generation",
+    "clip": "embedding",
+    "llava-7b": "generation",
+    "sd15": "diffusion",
+    "sdxl": "diffusion",
+    "saved-graphs": "diffusion",
     "train": "training",
 }
 _TOO_LARGE_FOR_A_CPU = ("llava-7b", "sdxl")

@@ -29,6 +29,6 @@ def run(args: Namespace) -> int:
     if "{}" not in args.template:
         raise OptimumExtError("--template needs {} where the text goes.")
     flags.settle_mode(args)
-    from . import ranking
+    from ..tasks import zero_shot
 
-    return ranking.run(args)
+    return zero_shot.run(args)

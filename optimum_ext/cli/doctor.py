@@ -10,8 +10,8 @@ import sys
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from .. import files
 from ..errors import OptimumExtError
+from ..io import files
 from ..parallel import launch
 
 FORMAT_VERSION = 1
@@ -97,7 +97,8 @@ def run(args: Namespace) -> int:
 
 
 def _run_checks(asked: str, report: dict[str, Any], say: Any) -> None:
-    from .. import backends, checks
+    from .. import backends
+    from ..doctor import checks
     from ..parallel import group
 
     device = backends.choose(asked)

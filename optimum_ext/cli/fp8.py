@@ -35,6 +35,6 @@ def run(args: Namespace) -> None:
         for path in measurements.merge(found.prefix, args.world_size, args.from_world_size):
             print(f"wrote {path}")
     else:
-        from . import fp8_check
+        from ..tasks import fp8_check
 
         fp8_check.run(args, found)

@@ -106,6 +106,6 @@ def run(args: Namespace) -> None:
     with tempfile.TemporaryDirectory(prefix="optimum-ext-recipes-") as recipes:
         if args.graph_dir:
             os.environ.setdefault("PT_HPU_RECIPE_CACHE_CONFIG", f"{recipes},false,8192")
-        from . import drawing
+        from ..tasks import text_to_image
 
-        drawing.run(args)
+        text_to_image.run(args)

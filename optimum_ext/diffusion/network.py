@@ -13,8 +13,9 @@ from ..compat import Module
 from ..errors import Uncovered
 from ..graphs import snapshot, trees
 from ..graphs.runtime import Runtime, by_name
+from ..models import unet
 from ..options import RunOptions
-from ..patches import record, unet
+from ..patches import record
 
 _DENOISERS = ("UNet2DConditionModel", "SanaTransformer2DModel", "FluxTransformer2DModel")
 _NETWORKS = (*_DENOISERS, "ControlNetModel", "Encoder", "Decoder")

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..backends.base import additive
 from ..compat import Module
-from ..patches.decoder import sliding_window
+from ..models.llama import sliding_window
 from .pictures import NEWLINE
 
 Rows = dict[str, Any]

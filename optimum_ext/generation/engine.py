@@ -13,9 +13,9 @@ from ..graphs.buckets import bucket
 from ..graphs.cache import Key, State
 from ..graphs.runtime import Runtime
 from ..layers.cache import KVCache
+from ..models.llama import FAMILIES
 from ..options import RunOptions
 from ..patches import record
-from ..patches.decoder import FAMILIES
 from . import request
 from .decoder import Decoder
 from .pictures import tile_tokens

@@ -11,7 +11,7 @@ from ..backends.base import additive
 from ..compat import Module
 from ..graphs.buckets import power_of_two
 from ..graphs.cache import GraphCache, State
-from ..patches.llava import selected_depths
+from ..models.llava import selected_depths
 from .pictures import Tile, tile_tokens
 
 _FEWEST_TILES, _MOST_KEPT_TILES = 16, 256

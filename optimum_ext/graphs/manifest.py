@@ -7,8 +7,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from .. import files
 from ..errors import OptimumExtError
+from ..io import files
 
 NAME = "manifest.json"
 FORMAT_VERSION = 1

@@ -6,8 +6,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from .. import files, patches
+from .. import patches
 from ..errors import OptimumExtError
+from ..io import files
 from ..parallel import group
 from ..patches import record
 from . import manifest

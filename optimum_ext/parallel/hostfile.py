@@ -2,8 +2,8 @@
 
 import re
 
-from .. import files
 from ..errors import OptimumExtError
+from ..io import files
 
 _LINE = re.compile(r"([a-z0-9_][a-z0-9_.@:-]*)\s+slots\s*=\s*([0-9]{1,4})", re.IGNORECASE)
 

@@ -8,16 +8,17 @@ from torch import nn
 from ..compat import Module
 from ..errors import OptimumExtError
 from ..layers.attention import kernels
+from ..models import clip, flux, llama, unet
 from ..options import PatchOptions
-from . import clip, decoder, flux, hub_kernels, record, unet
+from . import hub_kernels, record
 from .rule import Rule, Shard
 
 FAMILIES = (
     "CLIP, SigLIP, LLaVA, LLaVA-NeXT, LLaVA-OneVision, SmolVLM, Idefics3, Llama, Mistral, Qwen2, Stable Diffusion, "
     "SDXL, Sana and Flux"
 )
-_RULES = {**clip.RULES, **decoder.RULES, **unet.RULES, **flux.RULES}
-SHARDS: dict[str, tuple[Shard, ...]] = {**clip.SHARDS, **decoder.SHARDS, **unet.SHARDS}
+_RULES = {**clip.RULES, **llama.RULES, **unet.RULES, **flux.RULES}
+SHARDS: dict[str, tuple[Shard, ...]] = {**clip.SHARDS, **llama.SHARDS, **unet.SHARDS}
 _LIBRARIES = ("transformers.", "diffusers.", "optimum.habana.")
 
 _hook: Any = None

@@ -10,8 +10,9 @@ from .. import backends, patches
 from ..compat import Module
 from ..errors import OptimumExtError, warn
 from ..layers.attention import kernels
+from ..models import llava
 from ..parallel import group
-from ..patches import llava, record
+from ..patches import record
 from . import identity, measurements
 from .config import Config
 from .quantizer import Quantizer

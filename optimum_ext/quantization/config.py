@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .. import files
 from ..errors import OptimumExtError
+from ..io import files
 
 SHIPPED = Path(__file__).parent.parent / "data" / "quantization_config"
 _SWITCHES = (

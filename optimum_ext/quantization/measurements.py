@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from .. import files
 from ..errors import OptimumExtError
+from ..io import files
 
 Nodes = dict[str, dict[str, Any]]  # layer: {"inputs": [maxima], "outputs": [maxima], "params": {"weight": maximum}}
 MANIFEST_VERSION = 1

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .. import files
 from ..errors import OptimumExtError, warn
+from ..io import files
 from ..parallel import group
 
 FORMAT_VERSION = 1

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .. import files, images, loading
 from ..errors import OptimumExtError, require
+from ..io import files, images, loading
 
 _TABLES = ("metadata.jsonl", "metadata.csv")
 _FILE_COLUMN = "file_name"

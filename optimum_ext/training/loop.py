@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from .. import backends, files, images, loading, patches, profiling
+from .. import backends, patches
 from ..errors import OptimumExtError, require
+from ..io import files, images, loading, profiling
 from ..options import PatchOptions
 from ..parallel import group
 from . import checkpoints, data

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from .. import files, images
 from ..compat import Module
 from ..errors import OptimumExtError
+from ..io import files, images
 from ..parallel import group
 from .data import Sample
 

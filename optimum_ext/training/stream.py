@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from .. import images
+from ..io import images
 from ..parallel import group
 from .data import Sample
 from .recipe import Recipe

@@ -10,8 +10,8 @@ from transformers import LlavaNextForConditionalGeneration  # noqa: F401  (impor
 
 import optimum_ext
 from optimum_ext.backends.cpu import _resident
-from optimum_ext.cli import answering
 from optimum_ext.parallel import group
+from optimum_ext.tasks import image_to_text
 
 group.join_deepspeed(torch.device("cpu"))
 seen = [_resident("RssAnon")]
@@ -24,7 +24,7 @@ def watch():
 
 
 threading.Thread(target=watch, daemon=True).start()
-model = answering.load_model(argparse.Namespace(model_name_or_path=sys.argv[1], token=None))
+model = image_to_text.load_model(argparse.Namespace(model_name_or_path=sys.argv[1], token=None))
 optimum_ext.optimize(model, device="cpu", dtype=torch.bfloat16, tensor_parallel=True)
 peaks = group.gather(max(*seen, _resident("RssAnon")) - seen[0])
 if group.rank() == 0:

@@ -8,10 +8,10 @@ import torch
 from helpers import assert_generates_as_stock, optimized
 
 import optimum_ext
-from optimum_ext import samples
+from optimum_ext.doctor import samples
+from optimum_ext.doctor.samples import error
 from optimum_ext.graphs.trees import moved
 from optimum_ext.parallel import group
-from optimum_ext.samples import error
 
 DEVICE, RANKS = sys.argv[1], group.size()
 torch.set_grad_enabled(False)

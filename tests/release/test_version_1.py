@@ -14,10 +14,11 @@ from helpers import assert_draws_as_stock, assert_generates_as_stock, optimized
 from PIL import Image
 
 import optimum_ext
-from optimum_ext import images, samples
 from optimum_ext.cli import main
+from optimum_ext.doctor import samples
+from optimum_ext.doctor.samples import error
 from optimum_ext.graphs import manifest
-from optimum_ext.samples import error
+from optimum_ext.io import images
 
 STORED = Path(__file__).with_name("version_1")
 RELEASED = json.loads((STORED / "interface.json").read_text())

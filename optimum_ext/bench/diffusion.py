@@ -1,0 +1,112 @@
+"""The diffusion workloads."""
+
+import contextlib
+import itertools
+import multiprocessing
+import os
+import statistics
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import diffusers
+import torch
+
+from .. import api, backends
+from ..doctor import samples
+from ..errors import OptimumExtError
+from ..io import loading
+from . import real_shapes
+from .harness import Sample, Setup, Workload
+
+
+def _draw(pipe: Any, **options: Any) -> torch.Tensor:
+    pipe.set_progress_bar_config(disable=True)
+    return pipe("a lighthouse", generator=torch.Generator().manual_seed(0), output_type="pt", **options).images.cpu()
+
+
+def _image(setup: Setup, xl: bool, side_pixels: int, target: float) -> Workload:
+    """A whole pipeline call: text encoder, guided DDIM steps and the VAE. A CPU draws smaller, in fewer steps."""
+    pixels, steps, target = (256, 4, 1.0) if setup.on_cpu else (side_pixels, 20, target)
+    row = f"{pixels} px, {steps} steps"
+
+    def build(side: str) -> Callable[[], Sample]:
+        if setup.model:
+            pipe = loading.pretrained(diffusers.DiffusionPipeline, setup.model, setup.dtype)
+        else:
+            pipe = real_shapes.stable_diffusion(setup.dtype, xl)
+        if side == "ours":
+            api.optimize(pipe, **setup.options)
+        for model in pipe.components.values():  # `pipe.to("hpu")` would also change the process's settings
+            if isinstance(model, torch.nn.Module):
+                model.to(setup.device)
+        if side == "compiled":
+            pipe.unet.compile()
+
+        def run() -> Sample:
+            started = setup.clock()
+            image = _draw(pipe, height=pixels, width=pixels, num_inference_steps=steps)
+            return Sample(image, {row: setup.clock() - started})
+
+        return run
+
+    return Workload(build, {row: target}, {row: 1}, compilable=True)
+
+
+def sd15(setup: Setup) -> Workload:
+    return _image(setup, False, 512, 2.0)
+
+
+def sdxl(setup: Setup) -> Workload:
+    return _image(setup, True, 1024, 1.4)
+
+
+_process: dict[str, Any] = {}  # what one side of `saved_graphs` keeps between runs, in a process of its own
+
+
+def _cold_start(setup: Setup, folder: str, side: str) -> None:
+    caches, graphs = os.path.join(folder, side), os.path.join(folder, "graphs")
+    os.environ.update(TORCHINDUCTOR_CACHE_DIR=caches, TRITON_CACHE_DIR=caches)
+    pipe = loading.pretrained(diffusers.DiffusionPipeline, setup.model) if setup.model else samples.stable_diffusion()
+    started = setup.clock()
+    api.optimize(pipe, **{**setup.options, "graphs": "compile"})
+    if side == "ours":
+        api.load_graphs(pipe, graphs)
+    image = _draw(pipe, num_inference_steps=20)
+    _process.update(pipe=pipe, image=image.float().numpy(), seconds=setup.clock() - started)
+    if side != "ours":
+        api.save_graphs(pipe, graphs)
+
+
+def _steps(setup: Setup) -> tuple[Any, dict[str, float]]:
+    stamps: list[float] = []
+
+    def stamp(*_: Any) -> dict[str, Any]:
+        stamps.append(setup.clock())
+        return {}
+
+    _draw(_process["pipe"], num_inference_steps=500, callback_on_step_end=stamp)
+    step = statistics.median(later - earlier for earlier, later in itertools.pairwise(stamps))
+    return _process["image"], {"first image": _process["seconds"], "a step": step}
+
+
+def saved_graphs(setup: Setup) -> Workload:
+    """A small pipeline in new processes with empty compiler caches: loading saved graphs, against compiling them."""
+    if backends.of(setup.device).saves != "packages":  # a Gaudi serves one process at a time, and this one holds it
+        raise OptimumExtError("The saved-graphs workload runs on a CPU or on CUDA.")
+    cleanup, processes = contextlib.ExitStack(), {}
+    folder = cleanup.enter_context(tempfile.TemporaryDirectory())
+    for side in ("stock", "ours"):  # the side that compiles also saves
+        processes[side] = cleanup.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+        processes[side].submit(_cold_start, setup, folder, side).result()
+
+    def run(side: str) -> Sample:
+        image, seconds = processes[side].submit(_steps, setup).result()
+        return Sample(torch.from_numpy(image), seconds)
+
+    def build(side: str) -> Callable[[], Sample]:
+        return lambda: run(side)
+
+    targets: dict[str, float | None] = {"first image": 5.0, "a step": 0.95}
+    return Workload(build, targets, baseline="compiling", own_processes=True, close=cleanup.close)

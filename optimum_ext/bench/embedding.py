@@ -1,0 +1,61 @@
+"""The CLIP workloads."""
+
+import random
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+import transformers
+
+from .. import api, compat
+from ..compat import Module
+from ..embedding import batches
+from ..io import loading
+from . import real_shapes
+from .harness import Sample, Setup, Workload
+
+_BATCH = 32
+
+
+def _load(setup: Setup, side: str) -> Module:
+    model = (
+        loading.pretrained(transformers.AutoModel, setup.model, setup.dtype)
+        if setup.model
+        else real_shapes.clip(setup.dtype)
+    )
+    return api.optimize(model, **setup.options) if side == "ours" else model.to(setup.device)
+
+
+def clip(setup: Setup) -> Workload:
+    """CLIP ViT-L/14-336 on 128 captions of 8 to 20 tokens, which stock pads to 77, and on 4 pictures."""
+    rows = ("128 short captions", "4 pictures")
+
+    def build(side: str) -> Callable[[], Sample]:
+        model, chance = _load(setup, side), random.Random(0)
+        text, pixels = model.config.text_config, model.config.vision_config.image_size
+        end = text.vocab_size - 1 if text.eos_token_id == 2 else text.eos_token_id
+        ids = [
+            [chance.randrange(3, text.vocab_size - 2) for _ in range(chance.randint(7, 19))] + [end] for _ in range(128)
+        ]
+        pictures = torch.randn(4, 3, pixels, pixels, generator=torch.Generator().manual_seed(0))
+        padded = torch.tensor([row + [end] * (text.max_position_embeddings - len(row)) for row in ids])
+
+        def stock(encode: Callable[..., torch.Tensor], inputs: torch.Tensor) -> torch.Tensor:
+            parts = [compat.pooled(encode(batch.to(setup.device))) for batch in inputs.split(_BATCH)]
+            return F.normalize(torch.cat(parts).cpu().float(), dim=-1)
+
+        @torch.no_grad()
+        def run() -> Sample:
+            started = setup.clock()
+            texts = batches.texts(model, ids, _BATCH) if side == "ours" else stock(model.get_text_features, padded)
+            middle = setup.clock()
+            seen = (
+                torch.stack(batches.pictures(model, pictures, _BATCH))
+                if side == "ours"
+                else stock(model.get_image_features, pictures)
+            )
+            return Sample(torch.cat([texts, seen]), {rows[0]: middle - started, rows[1]: setup.clock() - middle})
+
+        return run
+
+    return Workload(build, {rows[0]: 3.0, rows[1]: None})

@@ -1,0 +1,162 @@
+"""The vision-language workloads."""
+
+import itertools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+
+from .. import api
+from ..compat import Module
+from ..graphs.trees import moved
+from ..io import images, loading
+from ..io.prompting import Prompter
+from . import real_shapes
+from .harness import Sample, Setup, Workload
+
+MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+NEW_TOKENS = 64
+
+
+class Stamps(list[float]):
+    """A streamer that notes when the prompt and each token arrive."""
+
+    def put(self, tokens: Any) -> None:
+        self.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def _prompter(setup: Setup, **options: Any) -> Prompter:
+    name = setup.model or MODEL
+    processor, config = (
+        loading.pretrained(kind, name) for kind in (transformers.AutoProcessor, transformers.AutoConfig)
+    )
+    return Prompter(processor, config, options)
+
+
+def _load(setup: Setup, side: str, **changes: Any) -> Module:
+    options = {**setup.options, "prefix_cache": False, **changes}
+    model = loading.pretrained(transformers.AutoModelForImageTextToText, setup.model or MODEL, options["dtype"])
+    return api.optimize(model, **options) if side == "ours" else model.to(setup.device)
+
+
+def timed_answer(setup: Setup, model: Module, side: str, inputs: dict[str, Any], tokens: int = NEW_TOKENS) -> Sample:
+    options: dict[str, Any] = {"max_new_tokens": tokens, "min_new_tokens": tokens, "do_sample": False}
+    steps: list[float] = []
+    stamps = Stamps()
+    if side == "compiled":
+        options["cache_implementation"] = "static"  # which makes stock compile its decode step
+    started = setup.clock()
+    if side == "ours":
+        sequences = model.generate(**inputs, **options, iteration_times=steps)
+    else:
+        sequences = model.generate(**moved(inputs, setup.device), **options, streamer=stamps)
+    ended = setup.clock()
+    decoding = sum(steps[1:]) if side == "ours" else stamps[-1] - stamps[1]
+    seconds = {"first token": ended - started - decoding, "decode, a token": decoding / max(tokens - 1, 1)}
+    read = [*model.get_decoder().layers.parameters(), model.lm_head.weight]
+    return Sample(sequences[:, -tokens:], seconds, {"decode, a token": sum(weight.nbytes for weight in read)})
+
+
+def answer(setup: Setup) -> Workload:
+    """One question about the photograph, with the processor's default tiling."""
+    inputs = _prompter(setup).encode([None], [[images.load(images.SAMPLE)]], NEW_TOKENS)
+
+    def build(side: str) -> Callable[[], Sample]:
+        model = _load(setup, side)
+        return lambda: timed_answer(setup, model, side, inputs)
+
+    return Workload(build, {"first token": 1.0, "decode, a token": 1.3}, {"first token": 1}, compilable=True)
+
+
+def answer_bf16(setup: Setup) -> Workload:
+    """The same question with weights held in bf16, against our own fp32."""
+    inputs = _prompter(setup).encode([None], [[images.load(images.SAMPLE)]], NEW_TOKENS)
+
+    def build(side: str) -> Callable[[], Sample]:
+        model = _load(setup, "ours", dtype=torch.bfloat16 if side == "ours" else torch.float32)
+
+        def run() -> Sample:
+            sample = timed_answer(setup, model, "ours", inputs)
+            return Sample(sample.result[:, :1], sample.seconds, sample.streamed)  # later tokens follow the rounding
+
+        return run
+
+    return Workload(build, {"first token": 0.8, "decode, a token": 0.8}, baseline="our fp32")
+
+
+def follow_up(setup: Setup) -> Workload:
+    """A new question about a picture that has been asked about. This is the one row that uses the prefix cache."""
+    prompter, picture = _prompter(setup), images.load(images.SAMPLE)
+
+    def question(number: int) -> dict[str, Any]:
+        return prompter.encode([f"{prompter.image_token}{number}. What colour are this animal's eyes?"], [[picture]], 1)
+
+    def build(side: str) -> Callable[[], Sample]:
+        model, numbers = _load(setup, side, prefix_cache=True), itertools.count()
+        if side == "ours":
+            model.generate(
+                **prompter.encode([f"{prompter.image_token}What is this?"], [[picture]], 4), max_new_tokens=4
+            )
+        return lambda: timed_answer(setup, model, side, question(next(numbers)), tokens=1)
+
+    return Workload(build, {"first token": 15.0})
+
+
+def many(setup: Setup) -> Workload:
+    """16 pictures of one tile each, in batches of 8, with answers of 8 to 128 tokens."""
+    prompter = _prompter(setup, **({} if setup.model else {"do_image_splitting": False}))
+    photograph, lengths = images.load(images.SAMPLE), [8, 128, 16, 32, 8, 64, 16, 8] * 2
+    pictures = [[photograph.rotate(10 * number)] for number in range(len(lengths))]
+    row = f"{sum(lengths)} tokens for {len(lengths)} pictures"
+
+    def build(side: str) -> Callable[[], Sample]:
+        model = _load(setup, side)
+        if side == "ours":
+            singles = [
+                {**prompter.encode([None], [own], n), "max_new_tokens": n}
+                for own, n in zip(pictures, lengths, strict=True)
+            ]
+        else:
+            batches = [
+                (at, prompter.encode([None] * 8, pictures[at : at + 8], 128)) for at in range(0, len(lengths), 8)
+            ]
+
+        def run() -> Sample:
+            started, options = setup.clock(), {"min_new_tokens": max(lengths), "do_sample": False}
+            if side == "ours":
+                answers = dict(api.generate_many(model, singles, batch_size=8, **options))
+            else:
+                answers = {}
+                for at, inputs in batches:
+                    longest = max(lengths[at : at + 8])
+                    tokens = model.generate(**moved(inputs, setup.device), max_new_tokens=longest, **options)
+                    answers |= {at + n: own[-longest:][: lengths[at + n]].cpu() for n, own in enumerate(tokens)}
+            return Sample(torch.cat([answers[n] for n in range(len(lengths))]), {row: setup.clock() - started})
+
+        return run
+
+    return Workload(build, {row: 1.5})
+
+
+def llava_7b(setup: Setup) -> Workload:
+    """llava-v1.6-mistral-7b's configuration with random weights, on one 672-pixel picture."""
+
+    def build(side: str) -> Callable[[], Sample]:
+        model = real_shapes.llava_next_mistral(setup.dtype)
+        inputs = {
+            "input_ids": torch.tensor([[1] + [model.config.image_token_id] * 2928 + list(range(100, 120))]),
+            "pixel_values": torch.randn(1, 5, 3, 336, 336, generator=torch.Generator().manual_seed(0)),
+            "image_sizes": torch.tensor([[672, 672]]),
+        }
+        model = api.optimize(model, **setup.options, prefix_cache=False) if side == "ours" else model.to(setup.device)
+        return lambda: timed_answer(setup, model, side, inputs)
+
+    # Random weights leave the logits nearly tied, so in bf16 the tokens say little.
+    tolerance = None if setup.dtype == torch.float32 else 1.0
+    targets: dict[str, float | None] = {"first token": None, "decode, a token": 3.0}
+    return Workload(build, targets, {"first token": 1}, compilable=True, tolerance=tolerance)

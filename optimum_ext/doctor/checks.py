@@ -1,0 +1,188 @@
+"""What `doctor` runs: small models on the real device, against stock on the CPU."""
+
+import copy
+import functools
+import importlib.util
+import json
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import api, backends
+from ..graphs.trees import moved
+from ..layers.attention import attend
+from ..parallel import group
+from . import samples
+from .samples import error
+
+_UNFUSED = "use_flash_attention=False (--no_flash_attention)"
+_NO_GRAPHS = 'graphs="off" (--graphs off)'
+# name: (query length, key heads, causal, mask)
+_ATTENTION = {
+    "plain": (24, 4, False, None),
+    "causal": (24, 4, True, None),
+    "grouped heads": (24, 2, True, None),
+    "padding mask": (24, 2, False, torch.bool),
+    "bias": (10, 4, False, torch.float32),
+    "one token": (1, 2, False, torch.bool),
+}
+
+
+@dataclass
+class Check:
+    name: str
+    run: Callable[[], float]  # returns the error
+    tolerance: float
+    remedy: str  # the option that avoids what is checked
+
+
+def _with_gradients(
+    function: Callable[..., Tensor], inputs: list[Tensor], place: Any, dtype: torch.dtype
+) -> list[Tensor]:
+    leaves = [tensor.detach().to(place, dtype).requires_grad_() for tensor in inputs]
+    output = function(*leaves)
+    output.backward(torch.linspace(0, 100, output.numel()).sin().view(output.shape).to(place, output.dtype))
+    return [output, *(torch.zeros(()) if leaf.grad is None else leaf.grad for leaf in leaves)]
+
+
+def _compare(ours: Any, stock: Any, shapes: list[tuple[int, ...]], device: torch.device, dtype: torch.dtype) -> float:
+    """The worst error among the output and the gradients."""
+    generator = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
+    return max(
+        map(error, _with_gradients(ours, inputs, device, dtype), _with_gradients(stock, inputs, "cpu", torch.float32))
+    )
+
+
+def _attention(variant: str, device: torch.device, dtype: torch.dtype, **options: bool) -> float:
+    length, key_heads, causal, mask_dtype = _ATTENTION[variant]
+    layer = api.patch(samples.decoder("llama"), **options).model.layers[0].self_attn
+    mask = None if mask_dtype is None else (torch.arange(24) < torch.tensor([[24], [17]]))[:, None, None]
+    if mask is not None and mask_dtype != torch.bool:
+        mask = mask * -0.5
+
+    def ours(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if options.get("flash_attention_fast_softmax"):  # for inference only
+            q, k, v = q.detach(), k.detach(), v.detach()
+        return attend(layer, q, k, v, moved(mask, device), causal=causal)[0]
+
+    def stock(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return (
+            F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=True).transpose(1, 2).flatten(2)
+        )
+
+    shapes: list[tuple[int, ...]] = [(2, 4, length, 64), (2, key_heads, 24, 64), (2, key_heads, 24, 64)]
+    if options.get("flash_attention_fast_softmax"):
+        inputs = [
+            torch.randn(shape, generator=torch.Generator().manual_seed(n)).to(dtype) for n, shape in enumerate(shapes)
+        ]
+        return error(ours(*moved(inputs, device)), stock(*(tensor.float() for tensor in inputs)))
+    return _compare(ours, stock, shapes, device, dtype)
+
+
+def _norm(device: torch.device, dtype: torch.dtype) -> float:
+    def stock(hidden: Tensor, weight: Tensor) -> Tensor:
+        return hidden * torch.rsqrt(hidden.square().mean(-1, keepdim=True) + 1e-5) * weight
+
+    ours = functools.partial(backends.of(device).rms_norm, eps=1e-5)
+    return _compare(ours, stock, [(2, 9, 128), (128,)], device, dtype)
+
+
+def _rotary(device: torch.device, dtype: torch.dtype) -> float:
+    from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+    angles = (torch.arange(18).view(2, 9, 1) * torch.logspace(0, -3, 32)).repeat(1, 1, 2)
+
+    def rotated(rotate: Any, q: Tensor, k: Tensor) -> Tensor:
+        return torch.cat(rotate(q, k, angles.cos().to(q), angles.sin().to(q)), 1)
+
+    ours, stock = (functools.partial(rotated, one) for one in (backends.of(device).rotary, apply_rotary_pos_emb))
+    return _compare(ours, stock, [(2, 4, 9, 64), (2, 2, 9, 64)], device, dtype)
+
+
+def _optimized(stock: Any, device: torch.device, **options: Any) -> Any:
+    return api.optimize(
+        copy.deepcopy(stock), **{"device": device, "dtype": torch.float32, "quant_config": False, **options}
+    )
+
+
+@torch.no_grad()
+def _replay(device: torch.device) -> float:
+    stock = samples.clip().vision_model
+    ours, pictures = _optimized(stock, device), torch.randn(3, 2, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+    kept = [ours(batch).pooler_output for batch in pictures]
+    return max(error(output, stock(batch).pooler_output) for output, batch in zip(kept, pictures, strict=True))
+
+
+def _generation(device: torch.device, **options: Any) -> float:
+    """The share of tokens that differ."""
+    stock = samples.vlm()
+    ours, wrong = _optimized(stock, device, **options), []
+    for seed in range(2):
+        inputs = samples.vlm_inputs(stock, [(5, [(17, 45)]), (9, [(45, 17)])], seed)
+        one, other = (
+            model.generate(**inputs, max_new_tokens=12, min_new_tokens=12)[:, -12:] for model in (ours, stock)
+        )
+        wrong.append(float((one != other).float().mean()))
+    return max(wrong)
+
+
+def _denoising(device: torch.device) -> float:
+    stock = samples.stable_diffusion()
+    stock.set_progress_bar_config(disable=True)
+    options = {"num_inference_steps": 3, "guidance_scale": 2.0, "output_type": "pt"}
+    pipes = (_optimized(stock, device), stock)
+    return error(*(pipe("a cat", generator=torch.Generator().manual_seed(0), **options).images for pipe in pipes))
+
+
+@torch.no_grad()
+def _fp8(device: torch.device) -> float:
+    stock = samples.vlm()
+    inputs = samples.vlm_inputs(stock, [(9, [(17, 45)])])
+    with tempfile.TemporaryDirectory() as own:
+        folder, path = group.gather(own)[0], Path(own, "config.json")
+        for mode in ("MEASURE", "QUANTIZE"):
+            path.write_text(json.dumps({"mode": mode, "dump_stats_path": f"{folder}/measure"}))
+            ours = _optimized(stock, device, dtype=torch.bfloat16, quant_config=path)
+            ours.generate(**inputs, max_new_tokens=4)
+            if mode == "MEASURE":
+                api.finish_measurement(ours)
+        group.gather(None)
+    return error(ours(**moved(inputs, device)).logits, stock(**inputs).logits)
+
+
+def every(device: torch.device) -> Iterator[Check]:
+    """Tolerances on a card follow its vendor's own tests, which allow its fp32 less than a CPU's."""
+    exact = 2e-3 if backends.of(device).accelerator else 1e-4
+    for dtype, tolerance in ((torch.float32, exact), (torch.bfloat16, 3e-2)):
+        short = "fp32" if dtype == torch.float32 else "bf16"
+        for variant in _ATTENTION:
+            yield Check(
+                f"attention, {variant}, {short}",
+                functools.partial(_attention, variant, device, dtype),
+                tolerance,
+                _UNFUSED,
+            )
+        recomputing = functools.partial(_attention, "padding mask", device, dtype, flash_attention_recompute=True)
+        yield Check(f"attention, recompute, {short}", recomputing, tolerance, "flash_attention_recompute=False")
+        unfused = functools.partial(_attention, "padding mask", device, dtype, use_flash_attention=False)
+        yield Check(f"attention, unfused, {short}", unfused, tolerance, "use_flash_attention=True")
+        yield Check(f"RMS norm, {short}", functools.partial(_norm, device, dtype), tolerance, _UNFUSED)
+        yield Check(f"rotary embedding, {short}", functools.partial(_rotary, device, dtype), tolerance, _UNFUSED)
+    fast = functools.partial(_attention, "causal", device, torch.bfloat16, flash_attention_fast_softmax=True)
+    yield Check("attention, fast softmax, bf16", fast, 0.1, "flash_attention_fast_softmax=False")
+    either = f"{_NO_GRAPHS}, or {_UNFUSED} if a kernel failed above"
+    yield Check("graph replay", functools.partial(_replay, device), exact, either)
+    yield Check("generation", functools.partial(_generation, device), 0, either)
+    yield Check("denoising loop", functools.partial(_denoising, device), 5 * exact, either)
+    if importlib.util.find_spec("neural_compressor") and backends.of(device).has_fp8:
+        yield Check("FP8", functools.partial(_fp8, device), 0.3, "quant_config=False (unset QUANT_CONFIG)")
+    if group.size() > 1:
+        sharded = functools.partial(_generation, device, tensor_parallel=True)
+        yield Check(f"sharding over {group.size()} ranks", sharded, 0, "tensor_parallel=False (one rank)")

@@ -1,0 +1,1 @@
+"""CLIP-style towers in graphs, and embedding many texts or images with them."""

@@ -1,0 +1,80 @@
+"""The towers of CLIP and SigLIP, in bucketed graphs."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import compat, patches
+from ..compat import Module
+from ..errors import Uncovered
+from ..graphs import trees
+from ..graphs.buckets import batch_bucket, bucket
+from ..graphs.runtime import Runtime, by_name
+from ..patches import record
+
+_TEXT_STEP = 16
+
+
+def towers(model: Module) -> list[Module]:
+    """The CLIP and SigLIP modules that hold `embeddings` and an `encoder`."""
+    return [
+        module
+        for module in model.modules()
+        if (patches.origin(module) or "").startswith(("CLIP", "Siglip")) and "encoder" in module._modules
+    ]
+
+
+def forward(tower: Module, *args: Any, **kwargs: Any) -> Any:
+    given = by_name(tower, "forward", args, kwargs)
+    return Encoder.of(tower)({name: value for name, value in given.items() if value is not None})
+
+
+class Encoder(Runtime):
+    @staticmethod
+    def install(tower: Module) -> None:
+        record.override(tower, "forward", forward)
+
+    def __call__(self, inputs: dict[str, Any]) -> Any:
+        if self.bucketed and not self.training(*inputs.values()):
+            try:
+                with self.exclusive():
+                    result = self._in_graph(inputs)
+                return self.guarded(result)
+            except Uncovered as reason:
+                self.note_slow_path(f"{reason}, so it runs without graphs")
+        return record.stock(self.model, "forward")(**trees.moved(inputs, self.device))
+
+    @property
+    def causal(self) -> bool:
+        return "CLIP" in type(self.model).__name__
+
+    def encode(self, inputs: dict[str, Any]) -> Any:
+        if "attention_mask" in inputs:
+            inputs = {**inputs, "attention_mask": compat.text_tower_mask(inputs["attention_mask"], self.causal)}
+        return record.stock(self.model, "forward")(**inputs)
+
+    def _in_graph(self, inputs: dict[str, Any]) -> Any:
+        text = "input_ids" in inputs
+        main = inputs.get("input_ids" if text else "pixel_values")
+        tensors = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
+        if main is None or any(tensor.ndim != (2 if text else 4) for tensor in tensors.values()):
+            raise Uncovered("its inputs have an unusual shape")
+        if inputs.get("output_attentions", self.model.config.output_attentions):
+            raise Uncovered("output_attentions is set")
+        self.refresh()
+        self.graphs.epoch += 1
+        rows, length = main.shape[:2]
+        wide_rows, wide_length = batch_bucket(rows) if self.padded else rows, length
+        if text and self.causal and self.padded:  # SigLIP pools its last position, so its texts keep their length
+            limit = self.model.config.max_position_embeddings
+            wide_length = max(length, min(bucket(length, _TEXT_STEP, self.options.bucket_size), limit))
+        for name, tensor in tensors.items():
+            more_rows = wide_rows - rows if len(tensor) == rows else 0
+            if more_rows or wide_length > length:
+                tensors[name] = F.pad(tensor, (0, 0) * (tensor.ndim - 2) + (0, wide_length - length, 0, more_rows))
+        outputs: list[Tensor] = []
+        form = trees.split(self.graphs.run(self.encode, {**inputs, **tensors}), outputs)
+        self.backend.step()
+        self.fast_calls += 1
+        return trees.join(form, [out[:rows, :length] if text and out.ndim == 3 else out[:rows] for out in outputs])

@@ -1,0 +1,107 @@
+"""diffusers' `Attention`, as the UNet, ControlNet, the VAE and Sana use it.
+
+The processor object stays in place and only chooses the path, because diffusers swaps processors and tests their
+types whenever an adapter is loaded, scaled or removed.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from ..compat import Module
+from ..layers.attention import attend, split_heads
+from ..patches.record import stock
+from ..patches.rule import Rule, Shard
+
+_SCALED_BY_LAYER = ("AttnProcessor", "IPAdapterAttnProcessor")  # the others scale by the head size
+_IP_ADAPTER = ("IPAdapterAttnProcessor", "IPAdapterAttnProcessor2_0")
+_SANA = "SanaAttnProcessor2_0"  # norms all heads together
+_SOFTMAX = ("AttnProcessor", "AttnProcessor2_0", _SANA, *_IP_ADAPTER)
+
+
+def processor_name(attention: Module) -> str:
+    kind = type(attention.processor)
+    return kind.__name__ if kind.__module__.startswith("diffusers.") else f"{kind.__module__}.{kind.__name__}"
+
+
+def obstacle(attention: Module) -> str | None:
+    name = processor_name(attention)
+    if name == "SanaLinearAttnProcessor2_0":
+        return "it is linear attention, with no softmax to fuse"
+    return None if name in _SOFTMAX else f"its processor {name} is kept"
+
+
+def _heads(layer: Module, states: Tensor, norm: Module = None) -> Tensor:
+    size = layer.inner_dim // layer.heads
+    if norm is None:
+        return split_heads(states, size)
+    return split_heads(norm(states), size) if processor_name(layer) == _SANA else norm(split_heads(states, size))
+
+
+def keys_and_values(layer: Module, source: Tensor, cross: bool) -> tuple[Tensor, Tensor]:
+    if cross and layer.norm_cross:
+        source = layer.norm_encoder_hidden_states(source)
+    return _heads(layer, layer.to_k(source), layer.norm_k), _heads(layer, layer.to_v(source))
+
+
+def attention(
+    self: Module, hidden_states: Tensor, encoder_hidden_states: Any = None, attention_mask: Tensor | None = None,
+    **kwargs: Any,
+) -> Tensor:  # fmt: skip
+    name, text, pictures = processor_name(self), encoder_hidden_states, None
+    if isinstance(text, tuple):
+        text, pictures = text
+    regional = kwargs.get("ip_adapter_masks") is not None
+    if obstacle(self) or (name in _IP_ADAPTER and (pictures is None or regional)):
+        return stock(self, "forward")(hidden_states, encoder_hidden_states, attention_mask, **kwargs)
+    states = hidden_states if self.spatial_norm is None else self.spatial_norm(hidden_states, kwargs.get("temb"))
+    if hidden_states.ndim == 4:  # the VAE passes [B, C, H, W]
+        states = states.flatten(2).transpose(1, 2)
+    if self.group_norm is not None:
+        states = self.group_norm(states.transpose(1, 2)).transpose(1, 2)
+    q = _heads(self, self.to_q(states), self.norm_q)
+    k, v = self._optimum_ext.context or keys_and_values(self, states if text is None else text, text is not None)
+    mask = attention_mask
+    if mask is not None:  # [B, S] or [B or B * H, 1 or L, S]
+        mask = mask.reshape(q.shape[0], -1, *mask.shape[-2:]) if mask.ndim > 2 else mask[:, None, None]
+    scale = self.scale if name in _SCALED_BY_LAYER else None
+    output, _ = attend(self, q, k, v, mask, scale=scale)
+    if name in _IP_ADAPTER:
+        output = _add_pictures(self, output, q, pictures, scale)
+    output = self.to_out[1](self.to_out[0](output))
+    if hidden_states.ndim == 4:
+        output = output.transpose(1, 2).reshape(hidden_states.shape)
+    if self.residual_connection:
+        output = output + hidden_states
+    return output if self.rescale_output_factor == 1 else output / self.rescale_output_factor
+
+
+def _add_pictures(layer: Module, output: Tensor, q: Tensor, pictures: Any, scale: float | None) -> Tensor:
+    """IP-Adapter: the same queries also attend to each adapter's picture tokens. Its weights are never sharded."""
+    adapter, own = layer.processor, layer._optimum_ext.heads or range(layer.heads)
+    for states, strength, to_k, to_v in zip(pictures, adapter.scale, adapter.to_k_ip, adapter.to_v_ip, strict=False):
+        if any(strength) if isinstance(strength, list) else strength:
+            k, v = (_heads(layer, part(states).flatten(1, -2))[:, own.start : own.stop] for part in (to_k, to_v))
+            output = output + strength * attend(layer, q, k, v, scale=scale)[0]
+    return output
+
+
+def _attention_plan(at: str) -> Shard:
+    return Shard(
+        ("to_q", "to_k", "to_v"),
+        "to_out.0",
+        at=at,
+        head_size=lambda attention: attention.inner_dim // attention.heads,
+        counts=lambda heads, _, size: {"heads": heads, "sliceable_head_dim": heads, "inner_dim": heads * size},
+        obstacle=obstacle,
+    )
+
+
+RULES = {"Attention": Rule(attention, obstacle=obstacle)}
+SHARDS = {
+    "BasicTransformerBlock": (
+        _attention_plan("attn1"),
+        _attention_plan("attn2"),
+        Shard(("net.0.proj",), "net.2", at="ff"),
+    )
+}

@@ -1,0 +1,95 @@
+"""The stock pipeline that `text-to-image`'s flags ask for, and the keywords to call it with."""
+
+from argparse import Namespace
+from typing import Any
+
+import diffusers
+import numpy as np
+import torch
+from PIL import Image
+
+from ..cli.text_to_image import SCHEDULERS
+from ..compat import accepts
+from ..errors import OptimumExtError, require
+from ..io import images, loading
+
+_FAMILIES = ("StableDiffusionXL", "StableDiffusion", "Sana", "Flux")
+_TASKS = ("", "Img2Img", "Inpaint")
+
+
+def load(args: Namespace, dtype: torch.dtype) -> Any:
+    name = args.model_name_or_path
+    saved = loading.pipeline_class(name)
+    family = next(
+        (f for f in _FAMILIES if saved in [f"{f}{c}{t}Pipeline" for c in ("", "ControlNet") for t in _TASKS]), None
+    )
+    if family is None:
+        raise OptimumExtError(f"{name} holds a {saved}. Supported: Stable Diffusion, SDXL, Sana and Flux.")
+    task = "ControlNet" * bool(args.control_image) + _TASKS[bool(args.base_image) + bool(args.mask_image)]
+    has_unet = family.startswith("StableDiffusion")
+    if not has_unet and (task or args.use_freeu or args.unet_adapter_name_or_path):
+        raise OptimumExtError(f"{family} takes no --base_image, --control_image, --use_freeu or UNet adapter here.")
+    parts = {}
+    if args.control_image:
+        parts["controlnet"] = loading.pretrained(diffusers.ControlNetModel, args.controlnet_model_name_or_path, dtype)
+    pipe = loading.pretrained(getattr(diffusers, f"{family}{task}Pipeline"), name, dtype, **parts)
+    pipe.set_progress_bar_config(disable=True)
+    _set_scheduler(pipe, args, has_unet)
+    _merge_adapters(pipe, args)
+    if args.use_freeu:  # the values of its authors, for each family
+        pipe.enable_freeu(s1=0.9, s2=0.2, **({"b1": 1.3, "b2": 1.4} if "XL" in family else {"b1": 1.5, "b2": 1.6}))
+    return pipe
+
+
+def _set_scheduler(pipe: Any, args: Namespace, has_unet: bool) -> None:
+    name = args.scheduler or ("ddim" if has_unet else "default")
+    if name != "default" and has_unet == name.startswith("flow_match"):
+        raise OptimumExtError(f"--scheduler {name} does not suit {type(pipe).__name__}. Use --scheduler default.")
+    kind = type(pipe.scheduler) if name == "default" else getattr(diffusers, str(SCHEDULERS[name]))
+    changes = {"timestep_spacing": args.timestep_spacing, "rescale_betas_zero_snr": args.use_zero_snr or None}
+    if has_unet and name != "default":
+        changes["timestep_spacing"] = args.timestep_spacing or "linspace"
+    changes = {key: value for key, value in changes.items() if value is not None}
+    for key in changes:
+        if not accepts(kind.__init__, key):
+            raise OptimumExtError(f"{kind.__name__} has no {key}. Drop that flag, or choose another --scheduler.")
+    if name != "default" or changes:
+        pipe.scheduler = kind.from_config(pipe.scheduler.config, **changes)
+
+
+def _merge_adapters(pipe: Any, args: Namespace) -> None:
+    """A merged adapter costs nothing at run time, and can be sharded and quantized."""
+    adapters = {"unet": args.unet_adapter_name_or_path, "text_encoder": args.text_encoder_adapter_name_or_path}
+    for part, name in adapters.items():
+        if name:
+            with loading.reading(f"the adapter {name}"):
+                adapted = require("peft", "lora").PeftModel.from_pretrained(getattr(pipe, part), name)
+            setattr(pipe, part, adapted.merge_and_unload())
+    if args.lora_id:
+        require("peft", "lora")
+        with loading.reading(f"the LoRA {args.lora_id}"):
+            pipe.load_lora_weights(args.lora_id)
+        if not any(pipe.get_list_adapters().values()):
+            raise OptimumExtError(f"The LoRA {args.lora_id} has no weights for {type(pipe).__name__}.")
+        pipe.fuse_lora(lora_scale=1.0 if args.lora_scale is None else args.lora_scale)
+        pipe.unload_lora_weights()
+
+
+def pictures(args: Namespace) -> dict[str, Image.Image]:
+    """The input pictures, under the pipeline's keywords."""
+    control = "control_image" if args.base_image else "image"
+    sources = {"image": args.base_image, "mask_image": args.mask_image}
+    found = {key: images.load(source) for key, source in sources.items() if source}
+    if args.control_image:
+        found[control] = images.load(args.control_image)
+        if args.control_preprocessing_type.lower() == "canny":
+            edges = require("cv2", "canny").Canny(np.asarray(found[control]), 100, 200)
+            found[control] = Image.fromarray(edges).convert("RGB")
+    return found
+
+
+def settings(args: Namespace) -> dict[str, Any]:
+    """The keywords that all calls share, apart from pictures."""
+    optional = {"height": args.height, "width": args.width, "eta": args.eta, "strength": args.strength}
+    chosen = {"num_inference_steps": args.num_inference_steps, "guidance_scale": args.guidance_scale}
+    return chosen | {key: value for key, value in optional.items() if value}

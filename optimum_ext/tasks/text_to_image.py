@@ -1,0 +1,154 @@
+"""`text-to-image`: plan the images, draw them in batches, and write each as it is finished."""
+
+import contextlib
+import json
+import time
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL.PngImagePlugin import PngInfo
+from tqdm import tqdm
+
+from .. import api, backends
+from ..backends.base import Backend
+from ..cli import flags
+from ..compat import accepts
+from ..errors import OptimumExtError
+from ..graphs import manifest, saved
+from ..io import files, profiling
+from ..parallel import group
+from ..quantization import config
+from . import pipelines
+
+RESULTS_VERSION = 1
+_TEXTS = ("prompts_2", "negative_prompts", "negative_prompts_2")
+
+
+def plan(args: Namespace) -> list[dict[str, Any]]:
+    """Every image of the whole job, each with its seed and its texts under the pipeline's keywords."""
+    prompts = files.read_lines(args.prompts_file, "prompts file") if args.prompts_file else args.prompts
+    columns = {"prompt": prompts}
+    for flag in _TEXTS:
+        if texts := getattr(args, flag):
+            if len(texts) not in (1, len(prompts)):
+                raise OptimumExtError(
+                    f"--{flag} has {len(texts)} texts for {len(prompts)} prompts. Give 1, or one each."
+                )
+            columns[flag.replace("prompts", "prompt")] = texts * (len(prompts) // len(texts))
+    each = args.num_images_per_prompt
+    return [
+        {"seed": args.seed + k, **{key: texts[k // each] for key, texts in columns.items()}}
+        for k in range(len(prompts) * each)
+    ]
+
+
+class Meter:
+    """A step callback that moves the progress bar and the profiler, and restarts the clock after the warm-up."""
+
+    def __init__(self, bar: tqdm, backend: Backend, warmup: int, profiler: Any) -> None:
+        self.bar, self.backend, self.warmup, self.profiler = bar, backend, warmup, profiler
+        self.steps = self.rows = 0
+        self.done = 0.0  # images, in fractions
+        self.starts = [(time.perf_counter(), 0.0)]
+
+    def __call__(self, pipe: Any, step: int, timestep: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+        self.steps += 1
+        self.done += self.rows / pipe.num_timesteps
+        self.bar.update(min(self.done, self.bar.total) - self.bar.n)
+        self.profiler.step()
+        if self.steps == self.warmup:
+            self.backend.synchronize()
+            self.starts.append((time.perf_counter(), self.done))
+        return {}
+
+    def throughput(self) -> float:
+        started, before = self.starts[-1 if self.steps > self.warmup else 0]
+        return (self.done - before) / (time.perf_counter() - started)
+
+
+def run(args: Namespace) -> None:
+    options, work, pictures = flags.optimize_options(args), plan(args), pipelines.pictures(args)
+    device = backends.choose(args.device)
+    backend, rank, ranks = backends.of(device), group.rank(), group.size()
+    if args.graph_dir and backend.saves == "packages" and args.graphs == "auto":
+        options["graphs"] = "compile"
+    quant_config = config.find(args.quant_config or False)
+    if quant_config and args.quant_mode and quant_config.measuring != (args.quant_mode == "measure"):
+        raise OptimumExtError(f"--quant_mode {args.quant_mode} disagrees with the mode in {quant_config.path}.")
+    sharded = group.under_deepspeed() and not args.distributed
+    suffix, ending = (
+        "" if sharded or ranks == 1 else f"_rank{rank}",
+        f"_{rank}" if args.distributed and ranks > 1 else "",
+    )
+    if not sharded:
+        unit = args.num_images_per_prompt if args.distributed else 1
+        share = group.part(len(work) // unit, rank, ranks)
+        work = work[share.start * unit : share.stop * unit]
+    writes = rank == 0 or not sharded
+    folder = files.make_folder(f"{Path(args.image_save_dir)}{ending}")
+
+    pipe = pipelines.load(args, options["dtype"])
+    shared = pipelines.settings(args)
+    for key in [*shared, *(key for key in (work[0] if work else ()) if key != "seed")]:
+        if not accepts(pipe.__call__, key):
+            raise OptimumExtError(f"{type(pipe).__name__} takes no {key}. Drop that flag.")
+    if args.pipeline_save_dir and (rank == 0 or ending):
+        pipe.save_pretrained(f"{Path(args.pipeline_save_dir)}{ending}")
+    api.optimize(pipe, tensor_parallel=sharded, quant_config=args.quant_config or False, **options)
+    if args.graph_dir:
+        saved.runtimes_of(pipe)  # refuses now what could not be saved afterwards
+    if args.graph_dir and (Path(args.graph_dir) / manifest.NAME).exists():
+        api.load_graphs(pipe, args.graph_dir)
+    built = api.report(pipe).graphs_built
+
+    described = {"model": args.model_name_or_path, "scheduler": type(pipe.scheduler).__name__, **shared}
+    described |= {"dtype": api.report(pipe).dtype, "lora": args.lora_id, "lora_scale": args.lora_scale}
+    padded, names = options["graphs"] != "off" or backend.lazy, []
+    layout = "{l_bar}{bar}| {n:.1f}/{total} images [{elapsed}<{remaining}]"
+    with contextlib.ExitStack() as stack:
+        bar = stack.enter_context(tqdm(total=len(work), disable=rank != 0, bar_format=layout))
+        profiler = stack.enter_context(profiling.trace(folder, args.profiling_warmup_steps, args.profiling_steps))
+        meter = Meter(bar, backend, args.throughput_warmup_steps, profiler)
+        for start in range(0, len(work), args.batch_size):
+            rows = work[start : start + args.batch_size]
+            meter.rows = len(rows)
+            filler = rows[-1:] * (args.batch_size - len(rows)) if padded and start else []
+            drawn = _draw(pipe, rows + filler, pictures, {**shared, "output_type": args.output_type}, meter)
+            for number, (row, image) in enumerate(zip(rows, drawn, strict=False), start + 1):
+                if args.output_type == "pil" and writes:
+                    names.append(f"image_{number}{suffix}.png")
+                    _write(folder / names[-1], image, row, described)
+        throughput = meter.throughput()
+
+    report = api.report(pipe)
+    if quant_config and quant_config.measuring:
+        api.finish_measurement(pipe)
+    if args.graph_dir and (sharded or rank == 0) and (report.graphs_built > built or report.mode == "lazy"):
+        api.save_graphs(pipe, args.graph_dir)
+    if writes:
+        results = {"format_version": RESULTS_VERSION, "throughput": throughput, "images": names, "settings": described}
+        results |= {"device": report.device, "mode": report.mode, "graphs_built": report.graphs_built}
+        files.write_json(folder / f"results{'' if ending or rank == 0 else suffix}.json", results)
+    if rank == 0:
+        print(f"{len(names)} image(s) in {folder}\n\n{flags.describe_device(report, backend)}")
+        print(f"images/s:      {throughput:.3f}")
+
+
+def _draw(pipe: Any, rows: list[dict[str, Any]], pictures: dict[str, Any], shared: dict[str, Any], meter: Meter) -> Any:
+    texts = {key: [row[key] for row in rows] for key in rows[0] if key != "seed"}
+    generators = [torch.Generator().manual_seed(row["seed"]) for row in rows]
+    repeated = {key: [picture] * len(rows) for key, picture in pictures.items()}
+    try:
+        return pipe(**texts, **repeated, **shared, generator=generators, callback_on_step_end=meter).images
+    except ValueError as error:  # how pipelines refuse a size, a strength or a step count
+        raise OptimumExtError(f"{type(pipe).__name__} refuses these settings: {error}") from error
+
+
+def _write(path: Path, image: Any, row: dict[str, Any], settings: dict[str, Any]) -> None:
+    notes = PngInfo()
+    for key, value in {**row, "settings": json.dumps(settings)}.items():
+        notes.add_itxt(key, str(value))
+    with files.replacing(path) as scratch:
+        image.save(scratch, pnginfo=notes)

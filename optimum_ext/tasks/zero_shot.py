@@ -1,0 +1,118 @@
+"""`clip`: load, embed each rank's share, then rank or write."""
+
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+import transformers
+from torch import Tensor
+from tqdm import tqdm
+
+from .. import api, backends
+from ..cli import flags
+from ..compat import Module
+from ..embedding import batches
+from ..errors import OptimumExtError, warn
+from ..io import files, images, loading, prefetch
+from ..parallel import group
+
+FORMAT_VERSION = 1
+_HEADER_BYTES = 99_000_000
+
+
+def run(args: Namespace) -> int:
+    options, name = flags.optimize_options(args), args.model_name_or_path
+    sources = images.expand(args.image_path)
+    texts = [*args.labels, *(line for path in args.text_file for line in files.read_lines(path, "text file"))]
+    if args.output_file:
+        if len(json.dumps(json.dumps([sources, texts]))) > _HEADER_BYTES:
+            raise OptimumExtError(
+                "The names and texts exceed the 100 MB that a safetensors file can list. Split the job."
+            )
+        files.make_folder(Path(args.output_file).parent)
+    family = loading.pretrained(transformers.AutoConfig, name, token=args.token).model_type
+    if family not in ("clip", "siglip"):
+        raise OptimumExtError(f"{name} is a {family} model. This command takes CLIP or SigLIP.")
+    processor = loading.pretrained(transformers.AutoProcessor, name, token=args.token)
+    model = loading.pretrained(transformers.AutoModel, name, "auto", token=args.token)
+    sharded = group.under_deepspeed()
+    api.optimize(model, tensor_parallel=sharded, **options)
+    group.join(model.device)
+    measuring = api.report(model).fp8 == "measuring"
+
+    def own(items: list[str]) -> list[str]:
+        share = group.part(len(items), group.rank(), group.size())
+        return items if sharded else items[share.start : share.stop]
+
+    ids = _token_ids(processor.tokenizer, model, [args.template.replace("{}", text) for text in own(texts)])
+    text_rows = [*batches.texts(model, ids, args.batch_size, measuring)] if ids else []
+    read: list[str] = []
+    picture_rows = batches.pictures(model, _pixels(processor, own(sources), args.batch_size, read), args.batch_size)
+    share: Any = (read, *(torch.stack(rows) if rows else torch.zeros(0) for rows in (picture_rows, text_rows)))
+    shares = [share] if sharded else group.gather(share)
+    read = [source for part in shares for source in part[0]]
+    picture_embeds, text_embeds = (torch.cat([part[place] for part in shares]) for place in (1, 2))
+    if sources and not read:
+        raise OptimumExtError("None of the pictures could be read, so nothing was written.")
+    if measuring:
+        api.finish_measurement(model)
+    if group.rank() == 0:
+        if args.output_file:
+            notes = {
+                "format_version": str(FORMAT_VERSION),
+                "model": name,
+                "images": json.dumps(read),
+                "texts": json.dumps(texts),
+            }
+            tensors = {"image_embeds": picture_embeds, "text_embeds": text_embeds}
+            with files.replacing(args.output_file) as scratch:
+                safetensors.torch.save_file(
+                    {key: value for key, value in tensors.items() if len(value)}, scratch, notes
+                )
+            print(f"{args.output_file}: {len(read)} picture(s), {len(texts)} text(s)")
+        else:
+            _print_ranks(model, read, picture_embeds, texts, text_embeds, args.top_k)
+        print(f"\n{flags.describe_device(api.report(model), backends.of(model.device))}")
+    return int(len(read) < len(sources) and group.rank() == 0)
+
+
+def _token_ids(tokenizer: Any, model: Module, texts: list[str]) -> list[list[int]]:
+    if not texts:
+        return []
+    limit = model.config.text_config.max_position_embeddings
+    padding = "max_length" if model.config.model_type == "siglip" else False  # SigLIP pools its last position
+    if long := sum(len(row) > limit for row in tokenizer(texts, truncation=True, max_length=limit + 1).input_ids):
+        warn(f"{long} text(s) are longer than the model's {limit} tokens, and were cut.")
+    return tokenizer(texts, truncation=True, max_length=limit, padding=padding).input_ids
+
+
+def _pixels(processor: Any, sources: list[str], depth: int, read: list[str]) -> Iterator[Tensor]:
+    """A picture that cannot be read is named and left out, so that the work on the others is not lost."""
+
+    def prepare(source: str) -> Tensor:
+        return processor.image_processor(images.load(source), return_tensors="pt")["pixel_values"][0]
+
+    quiet = group.rank() != 0 or len(sources) <= depth
+    for source, future in tqdm(prefetch.ahead(prepare, sources, depth), total=len(sources), disable=quiet):
+        try:
+            yield future.result()
+            read.append(source)
+        except OptimumExtError as error:
+            print(f"error: {error}", file=sys.stderr)
+
+
+def _print_ranks(
+    model: Module, sources: list[str], pictures: Tensor, labels: list[str], texts: Tensor, top: int
+) -> None:
+    scale, bias = model.logit_scale.detach().float().exp().cpu(), getattr(model, "logit_bias", None)
+    for source, picture in zip(sources, pictures, strict=True):
+        logits = texts @ picture * scale
+        chances = logits.softmax(0) if bias is None else (logits + bias.detach().float().cpu()).sigmoid()
+        print(source)
+        for place in logits.topk(min(top, len(labels))).indices.tolist():
+            print(f"  {chances[place]:.4f}  {labels[place]}")

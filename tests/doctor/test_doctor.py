@@ -1,0 +1,70 @@
+"""`doctor` passes on a sound device, and fails on each fault planted in the simulated card."""
+
+import json
+
+import pytest
+from targets import EVERY, ROOT, spawn
+
+from optimum_ext.cli import doctor, main
+
+
+def examine(capsys, device):
+    code = main(["doctor", "--device", device, "--json"])
+    return code, json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.on(*EVERY)
+def test_a_sound_device_passes(device, capsys):
+    code, report = examine(capsys, device)
+    assert [row for row in report["checks"] if row["verdict"] != "pass"] == [] and code == 0
+    names = {row["check"] for row in report["checks"]}
+    assert {"generation", "denoising loop", "graph replay"} < names and ("FP8" in names) == (device in ("cpu", "hpu"))
+
+
+@pytest.mark.on("gaudi-lazy")
+@pytest.mark.parametrize(
+    ("fault", "failing", "passing", "option"),
+    [
+        ("sdpa-scale", "attention, causal, bf16", "attention, unfused, fp32", "--no_flash_attention"),
+        ("sdpa-backward", "attention, plain, fp32", "generation", "--no_flash_attention"),
+        ("norm", "RMS norm, bf16", "denoising loop", "--no_flash_attention"),
+        ("rotary", "rotary embedding, fp32", "graph replay", "--no_flash_attention"),
+        ("stale-replay", "graph replay", "RMS norm, fp32", "--graphs off"),
+    ],
+)
+def test_a_planted_fault_fails_its_row_and_the_named_option_avoids_it(
+    fault, failing, passing, option, capsys, monkeypatch
+):
+    from optimum_ext import backends
+    from optimum_ext.doctor import checks
+
+    monkeypatch.setattr("simcard.FAULT", fault)
+    code, report = examine(capsys, "hpu")
+    rows = {row["check"]: row for row in report["checks"]}
+    assert code == 1 and option in rows[failing]["avoid_with"] and rows[passing]["verdict"] == "pass"
+    avoiding = {"graphs": "off"} if "graphs" in option else {"use_flash_attention": False}
+    assert checks._generation(backends.choose("hpu"), **avoiding) == 0
+
+
+def test_an_absent_card_is_a_failure(capsys):
+    assert (
+        main(["doctor", "--device", "hpu"]) == 1 and "FAIL: Gaudi's software does not load" in capsys.readouterr().out
+    )
+
+
+def test_versions_that_do_not_fit_are_named():
+    sound = {
+        "torch": "2.11.0a0+git1",
+        "transformers": "5.9.0",
+        "diffusers": "0.35.1",
+        "habana-torch-plugin": "1.24.1.5",
+    }
+    assert doctor.misfits(sound, lazy=True) == []
+    notes = " ".join(doctor.misfits({**sound, "torch": "2.13.0", "torchao": "0.18.0"}, lazy=True))
+    assert all(part in notes for part in ("built for torch 2.11", "Intel's build", "torchao 0.15"))
+
+
+@pytest.mark.slow
+def test_sharding_is_checked_under_spawn(tmp_path):
+    spawn(2, ROOT / "examples" / "doctor.py", "--json", tmp_path / "report.json")
+    assert json.loads((tmp_path / "report.json").read_text())["checks"][-1]["check"] == "sharding over 2 ranks"

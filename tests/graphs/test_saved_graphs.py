@@ -1,0 +1,160 @@
+"""`save_graphs` and `load_graphs`. Inductor takes long to compile, so only the smallest case is not marked slow."""
+
+import json
+import zipfile
+
+import checkpoints
+import pytest
+import torch
+from helpers import assert_draws_as_stock, assert_generates_as_stock, optimized
+from PIL import Image
+from targets import ROOT, free_port, python
+
+import optimum_ext
+from optimum_ext import OptimumExtError
+from optimum_ext.doctor import samples
+from optimum_ext.doctor.samples import error
+
+PIXELS = torch.linspace(-1, 1, 768).view(1, 3, 16, 16)
+
+
+def tower(seed=0):
+    return samples.randomized(samples.clip().vision_model, seed)
+
+
+def another_checkpoint(target):
+    for model in optimum_ext.patches.components(target).values():
+        samples.randomized(model, seed=7)
+    return target
+
+
+def check(kind, fast, stock):
+    if kind == "clip":
+        assert error(fast(PIXELS).pooler_output, stock(PIXELS).pooler_output) < 1e-5
+    elif kind == "llava":
+        assert_generates_as_stock(fast, stock, samples.vlm_inputs(stock, [(5, [(16, 16)])]))
+    else:
+        assert_draws_as_stock(fast, stock)
+
+
+BUILDERS = {"clip": tower, "llava": lambda: samples.vlm("llava"), "sd": checkpoints.sd}
+
+
+@pytest.mark.on("cpu", "cuda")
+@pytest.mark.parametrize("kind", ["clip", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("llava", "sd"))])
+def test_packages_serve_other_weights_and_can_be_saved_again(kind, device, tmp_path):
+    stock = BUILDERS[kind]()
+    first = optimized(stock, device, graphs="compile")
+    check(kind, first, stock)
+    optimum_ext.save_graphs(first, tmp_path / "a")
+    stock = another_checkpoint(stock)
+    for source, copy in ("ab", "bb", "bc"):
+        fast = optimized(stock, device, graphs="compile")
+        optimum_ext.load_graphs(fast, tmp_path / source)
+        optimum_ext.save_graphs(fast, tmp_path / copy)
+        check(kind, fast, stock)
+        assert optimum_ext.report(fast).graphs_built == 0 < optimum_ext.report(fast).replays
+    for package in (tmp_path / "c").glob("*.bin"):
+        with zipfile.ZipFile(package) as archive:
+            content = b"".join(archive.read(name) for name in archive.namelist())
+        weights = optimum_ext.patches.main_model(first).parameters()
+        assert not any(weight.detach().cpu().numpy().tobytes()[:16] in content for weight in weights)
+
+
+@pytest.fixture
+def recipes(tmp_path, monkeypatch):
+    """Starts what is, to the simulated card, a new process with an empty recipe cache."""
+    import simcard
+
+    def fresh(name):
+        simcard.flush()
+        monkeypatch.setenv("PT_HPU_RECIPE_CACHE_CONFIG", f"{tmp_path / name},false,1024")
+        return simcard.counting(fresh=True)
+
+    return fresh
+
+
+@pytest.mark.on("gaudi-lazy")
+@pytest.mark.parametrize("kind", BUILDERS)
+def test_recipes_spare_the_compiler_and_shapes_are_warmed_up(kind, recipes, tmp_path):
+    import simcard
+
+    stock = BUILDERS[kind]()
+    with recipes("first") as compiling:
+        fast = optimized(stock, "hpu")
+        check(kind, fast, stock)
+        optimum_ext.save_graphs(fast, tmp_path / "saved")
+    assert "hpu:" not in (tmp_path / "saved" / "manifest.json").read_text()
+    with recipes("second"):
+        fast = optimized(another_checkpoint(stock), "hpu")
+        optimum_ext.load_graphs(fast, tmp_path / "saved")
+        with simcard.counting() as running:
+            check(kind, fast, stock)
+    assert running["capture"] <= 2 * (kind == "llava") and running["compilations"] <= compiling["compilations"] // 4
+
+
+@pytest.mark.on("gaudi-lazy")
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("architecture", "architecture was"),
+        ("dtype", "dtype was torch.float32"),
+        ("options", "attention options was"),
+        ("cut", r"\.bin is missing or damaged"),
+        ("edited", r"manifest\.json is damaged"),
+        ("newer", "format version 2"),
+        ("absent", "Cannot read the manifest"),
+    ],
+)
+def test_a_mismatch_or_damage_is_refused_before_anything_loads(fault, cause, recipes, tmp_path):
+    folder = tmp_path / "saved"
+    with recipes("first"):
+        fast = optimized(tower(), "hpu")
+        fast(PIXELS)
+        optimum_ext.save_graphs(fast, folder)
+    manifest = folder / "manifest.json"
+    if fault == "cut":
+        next(folder.glob("*.bin")).write_text("reci")
+    elif fault in ("edited", "newer"):
+        old, new = ('"encode"', '"other"') if fault == "edited" else ('"format_version": 1', '"format_version": 2')
+        manifest.write_text(manifest.read_text().replace(old, new))
+    elif fault == "absent":
+        manifest.unlink()
+    options = {"dtype": {"dtype": torch.bfloat16}, "options": {"use_flash_attention": False}}.get(fault, {})
+    fast = optimized(samples.clip().text_model if fault == "architecture" else tower(), "hpu", **options)
+    with recipes("second"), pytest.raises(OptimumExtError, match=cause):
+        optimum_ext.load_graphs(fast, folder)
+    assert not (tmp_path / "second").exists() and optimum_ext.report(fast).graphs_live == 0
+
+
+@pytest.mark.on("gaudi-lazy")
+def test_an_interrupted_save_leaves_the_earlier_set(recipes, tmp_path, monkeypatch):
+    with recipes("first"):
+        fast = optimized(tower(), "hpu")
+        fast(PIXELS)
+        optimum_ext.save_graphs(fast, tmp_path / "saved")
+        fast(PIXELS.expand(2, -1, -1, -1))
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr("pathlib.Path.write_text", lambda *_: 1 / 0)
+            optimum_ext.save_graphs(fast, tmp_path / "saved")
+        fast = optimized(tower(), "hpu")
+        optimum_ext.load_graphs(fast, tmp_path / "saved")
+    assert optimum_ext.report(fast).graphs_live == 1
+
+
+def test_saving_needs_compiled_graphs(tmp_path):
+    with pytest.raises(OptimumExtError, match="graphs='compile'"):
+        optimum_ext.save_graphs(optimized(tower(), "cpu"), tmp_path)
+    with pytest.raises(OptimumExtError, match="Run the model first"):
+        optimum_ext.save_graphs(optimized(tower(), "cpu", graphs="compile"), tmp_path)
+
+
+@pytest.mark.parametrize("card", ["gaudi-lazy", pytest.param("cpu", marks=pytest.mark.slow)])
+def test_one_process_saves_and_two_draw(card, pipeline_folder, tmp_path):
+    flags = ["--model_name_or_path", pipeline_folder("sd"), "--num_inference_steps", 2, "--image_save_dir", "out"]
+    script = ROOT / "examples" / "stable-diffusion" / "multi_device_load.py"
+    python(script, *flags, "--master_port", free_port(), target=card, cwd=tmp_path)
+    for rank in (0, 1):
+        drawn = Image.open(tmp_path / f"out_{rank}" / f"image_1_rank{rank}.png")
+        assert drawn.tobytes() == Image.open(tmp_path / "out" / f"image_{rank + 1}.png").tobytes()
+        assert card != "cpu" or json.loads((tmp_path / f"out_{rank}" / "results.json").read_text())["graphs_built"] == 0

@@ -1,0 +1,313 @@
+"""Patched models against stock in fp32 on the CPU: values and gradients. A new family is one row of CASES."""
+
+import copy
+
+import checkpoints
+import pytest
+import torch
+from targets import KERNELS
+
+import optimum_ext
+from optimum_ext.doctor import samples
+from optimum_ext.doctor.samples import error
+from optimum_ext.graphs.trees import moved
+
+pytestmark = pytest.mark.on(*KERNELS)
+
+
+def text_inputs(side):
+    ids = torch.randint(3, 100, (3, 11), generator=torch.Generator().manual_seed(1))
+    mask = torch.arange(11) < torch.tensor([[11], [7], [4]] if side != "none" else [[11]] * 3)
+    return {"input_ids": ids, "attention_mask": (mask.flip(1) if side == "left" else mask).long()}
+
+
+def decoder_case(family, side, **changes):
+    inputs = text_inputs(side)
+    return samples.decoder(family, **changes), inputs, lambda out: out.logits.cpu()[inputs["attention_mask"].bool()]
+
+
+def clip_case(family, side):
+    inputs = {**text_inputs(side), "pixel_values": torch.randn(2, 3, 16, 16)}
+
+    def pick(out):
+        text = out.text_model_output.last_hidden_state.cpu()[inputs["attention_mask"].bool()]
+        return torch.cat([text.flatten(), out.image_embeds.cpu().flatten()])
+
+    return samples.clip(family), inputs, pick
+
+
+def vlm_case(family):
+    model = samples.vlm(family)
+    inputs = samples.vlm_inputs(model, [(5, [(17, 45)]), (9, [(45, 12)]), (4, [(33, 32)])])
+    return model, inputs, lambda out: out.logits.cpu()[inputs["attention_mask"].bool()]
+
+
+def unet_case(masked):
+    inputs = {
+        "sample": torch.randn(2, 4, 10, 6),
+        "timestep": torch.tensor(7),
+        "encoder_hidden_states": torch.randn(2, 5, 48),
+    }
+    if masked:
+        inputs["encoder_attention_mask"] = torch.tensor([[1, 1, 1, 0, 0], [1] * 5])
+    return samples.unet(), inputs, lambda out: out.sample.cpu()
+
+
+def sana_case():
+    inputs = {"hidden_states": torch.randn(2, 4, 4, 6), "encoder_hidden_states": torch.randn(2, 5, 48)}
+    inputs |= {
+        "timestep": torch.tensor([3.0, 700.0]),
+        "encoder_attention_mask": torch.tensor([[1, 1, 1, 0, 0], [1] * 5]),
+    }
+    return samples.sana(), inputs, lambda out: out.sample.cpu()
+
+
+def flux_case():
+    inputs = {"hidden_states": torch.randn(2, 6, 16), "encoder_hidden_states": torch.randn(2, 5, 32)}
+    inputs |= {"pooled_projections": torch.randn(2, 48), "timestep": torch.tensor([0.25, 0.5])}
+    inputs |= {"img_ids": torch.arange(18.0).view(6, 3), "txt_ids": torch.zeros(5, 3)}
+    return checkpoints.flux_transformer(), inputs, lambda out: out.sample.cpu()
+
+
+CASES = {
+    "clip": lambda: clip_case("clip", "none"),
+    "clip-right": lambda: clip_case("clip", "right"),
+    "clip-left": lambda: clip_case("clip", "left"),
+    "siglip": lambda: clip_case("siglip", "right"),
+    "llama": lambda: decoder_case("llama", "none"),
+    "llama-left": lambda: decoder_case("llama", "left"),
+    "mistral-window": lambda: decoder_case("mistral", "right", sliding_window=4),
+    "qwen2": lambda: decoder_case("qwen2", "left"),
+    **{family: lambda family=family: vlm_case(family) for family in samples.VLMS},
+    "sana": sana_case,
+    "flux": flux_case,
+    "vae": lambda: (samples.vae(), {"sample": torch.randn(2, 3, 8, 12)}, lambda out: out.sample.cpu()),
+    "unet": lambda: unet_case(False),
+    "unet-masked": lambda: unet_case(True),
+}
+
+
+def case(name):
+    torch.manual_seed(0)
+    return CASES[name]()
+
+
+def run(model, inputs, pick, device="cpu", dtype=torch.float32):
+    """The output, and the gradients of a random projection of it."""
+    model = copy.deepcopy(model).to(device, dtype)
+    inputs = {k: v.to(dtype) if torch.is_tensor(v) and v.is_floating_point() else v for k, v in inputs.items()}
+    output = pick(model(**moved(inputs, device))).float()
+    (output * torch.randn(output.shape, generator=torch.Generator().manual_seed(2))).sum().backward()
+    return output, torch.cat([p.grad.cpu().flatten() for p in model.parameters() if p.grad is not None])
+
+
+@pytest.mark.parametrize("fused", [True, False], ids=["fused", "plain"])
+@pytest.mark.parametrize("name", CASES)
+def test_fp32_values_and_gradients(name, fused, device, fused_calls):
+    model, inputs, pick = case(name)
+    expected = run(model, inputs, pick)
+    optimum_ext.patch(model, use_flash_attention=fused, flash_attention_recompute=True)
+    for ours, stock in zip(run(model, inputs, pick, device), expected, strict=True):
+        assert error(ours, stock) < 1e-5
+    assert bool(fused_calls) == fused
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_bf16_is_as_close_as_stock_bf16(name, device):
+    model, inputs, pick = case(name)
+    exact, stock = run(model, inputs, pick), run(model, inputs, pick, dtype=torch.bfloat16)
+    for fused in (True, False):
+        ours = run(optimum_ext.patch(model, use_flash_attention=fused), inputs, pick, device, torch.bfloat16)
+        for part in (0, 1):
+            assert error(ours[part], exact[part]) <= 1.5 * error(stock[part], exact[part])
+
+
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("family", ["llama", "clip"])
+def test_fully_masked_rows_are_as_in_stock(family, fused, device):
+    model = samples.decoder("llama").model if family == "llama" else samples.clip().text_model
+    inputs = text_inputs("left")
+    inputs["attention_mask"][2] = 0
+    expected = model(**inputs).last_hidden_state
+    ours = optimum_ext.patch(model, use_flash_attention=fused).to(device)(**moved(inputs, device)).last_hidden_state
+    real = inputs["attention_mask"].bool()
+    assert ours.isfinite().all() and error(ours.cpu()[real], expected[real]) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("fused", [True, False])
+def test_large_scores_in_half_precision(dtype, fused, device):
+    from optimum_ext.layers.attention import attend
+
+    torch.manual_seed(0)
+    layer = optimum_ext.patch(samples.decoder("llama"), use_flash_attention=fused).model.layers[0].self_attn
+    q, k, v = (200 + torch.randn(2, 1, 2, 6, 8)).to(dtype).unbind() + (torch.randn(1, 2, 6, 8).to(dtype),)
+    mask = torch.ones(1, 1, 6, 6, dtype=torch.bool).tril(-1)  # the first row sees nothing
+    expected = torch.nn.functional.scaled_dot_product_attention(q.double(), k.double(), v.double(), mask)
+    ours, _ = attend(layer, *moved((q, k, v, mask), device))
+    assert error(ours, expected.transpose(1, 2).flatten(2)) < 0.02
+
+
+@pytest.mark.parametrize("row", [[True, False, True, False], [0, 0, -1e4, -1e4], [0, -0.5, 0, -0.5], [-torch.inf] * 4])
+def test_each_kind_of_mask_means_what_it_does_to_torch(row, device):
+    from optimum_ext.layers.attention import attend
+
+    torch.manual_seed(0)
+    layer = optimum_ext.patch(samples.decoder("llama")).model.layers[0].self_attn
+    q, (k, v) = torch.randn(2, 3, 5, 8), torch.randn(2, 2, 3, 4, 8)
+    mask = torch.tensor([row, [True] * 4 if row[0] is True else [0.0] * 4])[:, None, None]
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)
+    assert error(attend(layer, *moved((q, k, v, mask), device))[0], expected) < 1e-5
+
+
+@pytest.mark.parametrize("loaded_as", ["sdpa", "eager"])
+@pytest.mark.parametrize("family", ["llama", "clip", "siglip", "idefics3"])
+def test_output_attentions(family, loaded_as, device, fused_calls):
+    def build(kernel):
+        if family == "llama":
+            model = samples.decoder(family)
+        else:
+            model = samples.vlm(family).model.vision_model if family == "idefics3" else samples.clip(family).text_model
+        for module in model.modules():
+            if hasattr(module, "config"):
+                module.config._attn_implementation = kernel
+        return model
+
+    inputs = {"pixel_values": torch.randn(2, 3, 16, 16)} if family == "idefics3" else text_inputs("right")
+    expected = build("eager")(**inputs, output_attentions=True).attentions
+    model = optimum_ext.patch(build(loaded_as)).to(device)
+    ours = model(**moved(inputs, device), output_attentions=True).attentions
+    assert len(ours) == len(expected) > 0 and not fused_calls
+    assert max(map(error, ours, expected)) < 1e-5
+    assert model(**moved(inputs, device)).attentions is None and fused_calls
+
+
+def keep_heads(attention, names, out, size, wanted):
+    """Cut a layer down to some query heads (and the matching key heads), as a rank would hold it."""
+    for name in names:
+        linear = attention.get_submodule(name)
+        total = linear.out_features // size
+        rows = slice(int(wanted[0] * total) * size, int(wanted[1] * total) * size)
+        linear.weight.data = linear.weight.data[rows]
+        if linear.bias is not None:
+            linear.bias.data = linear.bias.data[rows]
+    linear = attention.get_submodule(out)
+    columns = slice(int(wanted[0] * linear.in_features), int(wanted[1] * linear.in_features))
+    linear.weight.data = linear.weight.data[:, columns].contiguous()
+    linear.bias.data /= 2
+
+
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("family", ["clip", "siglip", "idefics3", "llama", "unet"])
+def test_two_halves_of_the_heads_add_up_to_stock(family, fused, device):
+    torch.manual_seed(0)
+    names, out, extra = ("q_proj", "k_proj", "v_proj"), "out_proj", {}
+    if family == "unet":
+        model, names, out = samples.unet(attention_head_dim=4), ("to_q", "to_k", "to_v"), "to_out.0"
+    elif family == "llama":
+        model, out = samples.decoder(family), "o_proj"
+        rotary = model.model.rotary_emb(torch.zeros(1), torch.arange(5)[None])
+        extra = {"position_embeddings": rotary, "attention_mask": None}
+    else:
+        model = (samples.vlm(family).model if family == "idefics3" else samples.clip(family)).vision_model
+    layer = next(module for module in model.modules() if hasattr(module, names[0]))
+    width = layer.get_submodule(names[0]).in_features
+    size, hidden = getattr(layer, "head_dim", width // 4), torch.randn(2, 5, width)
+    first = lambda result: result[0] if isinstance(result, tuple) else result  # noqa: E731
+    expected, total = first(layer(hidden, **extra)), 0
+    for share in ((0, 0.5), (0.5, 1)):
+        part = optimum_ext.patch(copy.deepcopy(layer), use_flash_attention=fused)
+        keep_heads(part, names, out, size, share)
+        total += first(part.to(device)(hidden.to(device), **moved(extra, device))).cpu()
+    assert error(total, expected) < 1e-5
+
+
+@pytest.mark.parametrize("cache", [None, "static"])
+def test_stock_generate_runs_on_a_patched_model(cache, device, fused_calls):
+    model, inputs = samples.decoder("mistral", sliding_window=5 if cache is None else None), text_inputs("left")
+    expected = model.generate(**inputs, max_new_tokens=8)
+    optimum_ext.patch(model).to(device)
+    ours = model.generate(**moved(inputs, device), max_new_tokens=8, cache_implementation=cache, disable_compile=True)
+    assert ours.tolist() == expected.tolist() and fused_calls
+
+
+@pytest.mark.on("gaudi-lazy")
+@pytest.mark.parametrize("recompute", [True, False])
+def test_gaudi_kernels_get_what_was_asked(recompute):
+    import simcard
+
+    model = samples.decoder("llama").to("hpu", torch.bfloat16)
+    optimum_ext.patch(model, flash_attention_recompute=recompute, flash_attention_fast_softmax=True)
+    ids = text_inputs("none")["input_ids"].to("hpu")
+    with simcard.counting() as counts, torch.no_grad():
+        model(ids)
+    assert (counts["sdpa"], counts["rms_norm"], counts["rotary"]) == (2, 5, 4)
+    assert simcard.last_call["sdpa"] == {
+        "heads": (8, 2),
+        "causal": True,
+        "softmax_mode": "fast",
+        "recompute": recompute,
+    }
+    model(ids)
+    assert simcard.last_call["sdpa"]["softmax_mode"] == "none"
+
+
+@pytest.mark.on("ascend")
+def test_ascends_kernel_runs_in_its_causal_mode():
+    import simcard
+
+    with simcard.counting() as counts:
+        optimum_ext.patch(samples.decoder("llama")).to("npu")(text_inputs("none")["input_ids"].to("npu"))
+    assert counts["npu_attention"] == 2 and simcard.last_call["npu_attention"] == {"sparse_mode": 2}
+
+
+@pytest.mark.on("cpu")
+def test_cudas_attention_gives_torchs_values():
+    """Its choice of kernel needs a GPU, but the code around that choice runs anywhere."""
+    from optimum_ext.backends.cuda import Cuda
+
+    torch.manual_seed(0)
+    k, v = torch.randn(2, 2, 2, 5, 8)
+    for length in (1, 5):
+        q, mask = torch.randn(2, 6, length, 8), torch.randn(2, 1, length, 5)
+        expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=0.2, enable_gqa=True)
+        assert error(Cuda().attention(q, k, v, mask, 0.0, False, 0.2), expected) < 1e-5
+
+
+@pytest.mark.on("cpu")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("outputs", [512, 515])
+@pytest.mark.parametrize("front", [(), (0,), (1, 1), (8, 1), (2, 3), (3, 40), (3, 50)])
+def test_each_of_the_cpus_products_gives_torchs_values(front, outputs, dtype):
+    from optimum_ext import backends
+
+    torch.manual_seed(0)
+    hidden, bias = torch.randn(*front, 260).to(dtype)[..., ::2], torch.randn(outputs).to(dtype)
+    for weight in (torch.randn(outputs, 130).to(dtype), torch.randn(130, outputs).to(dtype).T):
+        expected = torch.nn.functional.linear(hidden.double(), weight.double(), bias.double())
+        with torch.no_grad():
+            result = backends.of(hidden.device).linear(hidden, weight, bias)
+        assert result.is_contiguous() and result.dtype == dtype
+        torch.testing.assert_close(result.double(), expected, rtol=0, atol=1e-4 if dtype == torch.float32 else 0.3)
+
+
+@pytest.mark.on("cpu")
+@pytest.mark.parametrize(("rows", "kernel"), [(1, "bmm"), (16, "bmm"), (17, "_linear_pointwise"), (129, "linear")])
+def test_an_optimized_cpu_model_picks_each_product_by_its_rows(rows, kernel, monkeypatch):
+    from optimum_ext.backends import cpu
+
+    if kernel == "_linear_pointwise" and not cpu._ONEDNN:
+        pytest.skip("this torch has no oneDNN")
+    monkeypatch.setattr(cpu, "_ONEDNN_ROWS", 128)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    model = optimum_ext.optimize(samples.vlm(text={"hidden_size": 128, "intermediate_size": 512}), device="cpu")
+    called = []
+
+    class Noting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            called.append(function.__name__)
+            return function(*args, **(kwargs or {}))
+
+    with torch.no_grad(), Noting():
+        model.get_decoder().layers[0].mlp.up_proj(torch.ones(rows, 128))
+    assert {"bmm", "_linear_pointwise", "linear"} & set(called) == {kernel}

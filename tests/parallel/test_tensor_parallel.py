@@ -1,0 +1,52 @@
+"""Sharding, with the real DeepSpeed over gloo. The checks that each rank makes are in `ranks/`."""
+
+import json
+
+import pytest
+from targets import ROOT, TESTS, spawn
+
+from optimum_ext.doctor import samples
+from optimum_ext.parallel.shard import share
+
+SCRIPT = ROOT / "examples" / "image-to-text" / "run_pipeline.py"
+
+
+def test_every_head_has_one_owner_beside_its_key_head():
+    for kv_heads in range(1, 10):
+        for each in range(1, 6):
+            for ranks in range(1, kv_heads * each + 1):
+                shares = [share(kv_heads * each, kv_heads, rank, ranks) for rank in range(ranks)]
+                assert [head for heads, _ in shares for head in heads] == list(range(kv_heads * each))
+                assert all(heads and {head // each for head in heads} == set(keys) for heads, keys in shares)
+
+
+@pytest.mark.parametrize(
+    "ranks", [2, 3, pytest.param(4, marks=pytest.mark.slow), pytest.param(8, marks=pytest.mark.slow)]
+)
+def test_ranks_equal_stock(ranks):
+    assert spawn(ranks, TESTS / "ranks" / "sharded.py", "cpu").stdout.count("passed") == ranks
+
+
+@pytest.mark.on("gaudi-lazy")
+def test_ranks_equal_stock_inside_hpu_graphs():
+    assert spawn(2, TESTS / "ranks" / "sharded.py", "hpu", target="gaudi-lazy").stdout.count("passed") == 2
+
+
+@pytest.mark.slow
+def test_four_ranks_load_about_one_copy_between_them(tmp_path):
+    model = samples.vlm(text={"hidden_size": 1024, "intermediate_size": 8192, "num_hidden_layers": 8}).half()
+    model.save_pretrained(tmp_path)
+    peak = int(spawn(4, TESTS / "ranks" / "load_memory.py", tmp_path).stdout.split("peak")[-1].split()[0])
+    copies = peak / sum(weight.nbytes for weight in model.parameters())
+    print(f"{copies:.2f} copies")
+    assert 0.9 < copies < 1.5
+
+
+@pytest.mark.slow
+def test_smolvlm_answers_alike_on_two_ranks(tmp_path):
+    flags = ["--model_name_or_path", "HuggingFaceTB/SmolVLM-256M-Instruct", "--max_new_tokens", 30]
+    flags += ["--processor_kwargs", '{"do_image_splitting": false}']
+    for ranks in (1, 2):
+        assert spawn(ranks, SCRIPT, *flags, "--output_dir", tmp_path / str(ranks)).stdout.count("tokens/s") == 1
+    one, two = (json.loads((tmp_path / name / "results.json").read_text())["output"] for name in "12")
+    assert one == two and "cat" in str(one).lower()
