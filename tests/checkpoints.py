@@ -16,11 +16,11 @@ TEMPLATE = (
 
 def llava_next(folder, model=None):
     (model or samples.vlm("llava_next")).save_pretrained(folder)
-    pictures = T.LlavaNextImageProcessor(
+    images = T.LlavaNextImageProcessor(
         size={"shortest_edge": 16}, crop_size={"height": 16, "width": 16}, image_grid_pinpoints=samples.PINPOINTS
     )
     T.LlavaNextProcessor(
-        pictures, tokenizer(), patch_size=4, vision_feature_select_strategy="default", chat_template=TEMPLATE,
+        images, tokenizer(), patch_size=4, vision_feature_select_strategy="default", chat_template=TEMPLATE,
         num_additional_image_tokens=1,
     ).save_pretrained(folder)  # fmt: skip
     return folder
@@ -109,6 +109,6 @@ def clip(folder):
     samples.clip(eos_token_id=1, bos_token_id=None).save_pretrained(folder)
     words = tokenizer()
     words.backend_tokenizer.post_processor = processors.TemplateProcessing("$A <s>", special_tokens=[("<s>", 1)])
-    pictures = T.CLIPImageProcessor(size={"shortest_edge": 16}, crop_size={"height": 16, "width": 16})
-    T.CLIPProcessor(pictures, words).save_pretrained(folder)
+    images = T.CLIPImageProcessor(size={"shortest_edge": 16}, crop_size={"height": 16, "width": 16})
+    T.CLIPProcessor(images, words).save_pretrained(folder)
     return folder

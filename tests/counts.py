@@ -10,7 +10,7 @@ from optimum_ext.graphs.trees import moved
 
 
 def requests(stock, count, seed):
-    """LLaVA-NeXT requests with different picture shapes and prompts of 70 to 116 tokens."""
+    """LLaVA-NeXT requests with different image shapes and prompts of 70 to 116 tokens."""
     chance = random.Random(seed)
     for number in range(count):
         size, length = (chance.randint(14, 48), chance.randint(14, 48)), chance.randint(70, 116)

@@ -9,7 +9,7 @@ import pytest
 from targets import ROOT
 
 import optimum_ext
-from optimum_ext.io import images
+from optimum_ext.io.images import SAMPLE_IMAGE
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -26,7 +26,7 @@ def hub(tmp_path_factory):
     checkpoints.llava_next(folder / "llava-hf/llava-v1.6-mistral-7b-hf")
     checkpoints.clip(folder / "openai/clip-vit-large-patch14-336")
     checkpoints.sd().save_pretrained(folder / "CompVis/stable-diffusion-v1-4")
-    shutil.copy(images.SAMPLE, folder)
+    shutil.copy(SAMPLE_IMAGE, folder)
     return folder
 
 

@@ -1,4 +1,4 @@
-"""Rank labels for pictures, or embed them. The same as `optimum-ext clip`."""
+"""Rank labels for images, or embed them. The same as `optimum-ext clip`."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Answer a question about pictures. The same as `optimum-ext image-to-text`."""
+"""Answer a question about images. The same as `optimum-ext image-to-text`."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Draw pictures. The same as `optimum-ext text-to-image`."""
+"""Draw images. The same as `optimum-ext text-to-image`."""
 
 import sys
 

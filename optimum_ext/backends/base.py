@@ -42,7 +42,7 @@ class Backend:
     collectives = "gloo"
     default_dtype = torch.bfloat16
     steps_per_read = 8  # decode steps between looks at the stop flags
-    tile_batches: tuple[int, ...] = (4, 1)  # how many picture tiles a vision graph takes
+    tile_batches: tuple[int, ...] = (4, 1)  # how many image tiles a vision graph takes
     prefix_bytes = 2 << 30
     benchmark_side = 4096  # of a matrix large enough to reach the device's limits
     saves: str | None = None  # how graphs reach another process: as "packages", or as "recipes"

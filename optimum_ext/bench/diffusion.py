@@ -21,13 +21,13 @@ from . import real_shapes
 from .harness import Sample, Setup, Workload
 
 
-def _draw(pipe: Any, **options: Any) -> torch.Tensor:
+def _generate(pipe: Any, **options: Any) -> torch.Tensor:
     pipe.set_progress_bar_config(disable=True)
     return pipe("a lighthouse", generator=torch.Generator().manual_seed(0), output_type="pt", **options).images.cpu()
 
 
 def _image(setup: Setup, xl: bool, side_pixels: int, target: float) -> Workload:
-    """A whole pipeline call: text encoder, guided DDIM steps and the VAE. A CPU draws smaller, in fewer steps."""
+    """A whole pipeline call: text encoder, guided DDIM steps and the VAE. A CPU makes a smaller image, in fewer steps."""
     pixels, steps, target = (256, 4, 1.0) if setup.on_cpu else (side_pixels, 20, target)
     row = f"{pixels} px, {steps} steps"
 
@@ -46,7 +46,7 @@ def _image(setup: Setup, xl: bool, side_pixels: int, target: float) -> Workload:
 
         def run() -> Sample:
             started = setup.clock()
-            image = _draw(pipe, height=pixels, width=pixels, num_inference_steps=steps)
+            image = _generate(pipe, height=pixels, width=pixels, num_inference_steps=steps)
             return Sample(image, {row: setup.clock() - started})
 
         return run
@@ -73,7 +73,7 @@ def _cold_start(setup: Setup, folder: str, side: str) -> None:
     api.optimize(pipe, **{**setup.options, "graphs": "compile"})
     if side == "ours":
         api.load_graphs(pipe, graphs)
-    image = _draw(pipe, num_inference_steps=20)
+    image = _generate(pipe, num_inference_steps=20)
     _process.update(pipe=pipe, image=image.float().numpy(), seconds=setup.clock() - started)
     if side != "ours":
         api.save_graphs(pipe, graphs)
@@ -86,7 +86,7 @@ def _steps(setup: Setup) -> tuple[Any, dict[str, float]]:
         stamps.append(setup.clock())
         return {}
 
-    _draw(_process["pipe"], num_inference_steps=500, callback_on_step_end=stamp)
+    _generate(_process["pipe"], num_inference_steps=500, callback_on_step_end=stamp)
     step = statistics.median(later - earlier for earlier, later in itertools.pairwise(stamps))
     return _process["image"], {"first image": _process["seconds"], "a step": step}
 

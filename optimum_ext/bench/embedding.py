@@ -27,8 +27,8 @@ def _load(setup: Setup, side: str) -> Module:
 
 
 def clip(setup: Setup) -> Workload:
-    """CLIP ViT-L/14-336 on 128 captions of 8 to 20 tokens, which stock pads to 77, and on 4 pictures."""
-    rows = ("128 short captions", "4 pictures")
+    """CLIP ViT-L/14-336 on 128 captions of 8 to 20 tokens, which stock pads to 77, and on 4 images."""
+    rows = ("128 short captions", "4 images")
 
     def build(side: str) -> Callable[[], Sample]:
         model, chance = _load(setup, side), random.Random(0)
@@ -37,7 +37,7 @@ def clip(setup: Setup) -> Workload:
         ids = [
             [chance.randrange(3, text.vocab_size - 2) for _ in range(chance.randint(7, 19))] + [end] for _ in range(128)
         ]
-        pictures = torch.randn(4, 3, pixels, pixels, generator=torch.Generator().manual_seed(0))
+        images = torch.randn(4, 3, pixels, pixels, generator=torch.Generator().manual_seed(0))
         padded = torch.tensor([row + [end] * (text.max_position_embeddings - len(row)) for row in ids])
 
         def stock(encode: Callable[..., torch.Tensor], inputs: torch.Tensor) -> torch.Tensor:
@@ -50,9 +50,9 @@ def clip(setup: Setup) -> Workload:
             texts = batches.texts(model, ids, _BATCH) if side == "ours" else stock(model.get_text_features, padded)
             middle = setup.clock()
             seen = (
-                torch.stack(batches.pictures(model, pictures, _BATCH))
+                torch.stack(batches.images(model, images, _BATCH))
                 if side == "ours"
-                else stock(model.get_image_features, pictures)
+                else stock(model.get_image_features, images)
             )
             return Sample(torch.cat([texts, seen]), {rows[0]: middle - started, rows[1]: setup.clock() - middle})
 

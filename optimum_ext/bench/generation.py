@@ -11,7 +11,8 @@ import transformers
 from .. import api
 from ..compat import Module
 from ..graphs.trees import moved
-from ..io import images, loading
+from ..io import loading
+from ..io.images import SAMPLE_IMAGE, load_image
 from ..io.prompting import Prompter
 from . import real_shapes
 from .harness import Sample, Setup, Workload
@@ -64,7 +65,7 @@ def timed_answer(setup: Setup, model: Module, side: str, inputs: dict[str, Any],
 
 def answer(setup: Setup) -> Workload:
     """One question about the photograph, with the processor's default tiling."""
-    inputs = _prompter(setup).encode([None], [[images.load(images.SAMPLE)]], NEW_TOKENS)
+    inputs = _prompter(setup).encode([None], [[load_image(SAMPLE_IMAGE)]], NEW_TOKENS)
 
     def build(side: str) -> Callable[[], Sample]:
         model = _load(setup, side)
@@ -75,7 +76,7 @@ def answer(setup: Setup) -> Workload:
 
 def answer_bf16(setup: Setup) -> Workload:
     """The same question with weights held in bf16, against our own fp32."""
-    inputs = _prompter(setup).encode([None], [[images.load(images.SAMPLE)]], NEW_TOKENS)
+    inputs = _prompter(setup).encode([None], [[load_image(SAMPLE_IMAGE)]], NEW_TOKENS)
 
     def build(side: str) -> Callable[[], Sample]:
         model = _load(setup, "ours", dtype=torch.bfloat16 if side == "ours" else torch.float32)
@@ -90,41 +91,37 @@ def answer_bf16(setup: Setup) -> Workload:
 
 
 def follow_up(setup: Setup) -> Workload:
-    """A new question about a picture that has been asked about. This is the one row that uses the prefix cache."""
-    prompter, picture = _prompter(setup), images.load(images.SAMPLE)
+    """A new question about an image that has been asked about. This is the one row that uses the prefix cache."""
+    prompter, image = _prompter(setup), load_image(SAMPLE_IMAGE)
 
     def question(number: int) -> dict[str, Any]:
-        return prompter.encode([f"{prompter.image_token}{number}. What colour are this animal's eyes?"], [[picture]], 1)
+        return prompter.encode([f"{prompter.image_token}{number}. What colour are this animal's eyes?"], [[image]], 1)
 
     def build(side: str) -> Callable[[], Sample]:
         model, numbers = _load(setup, side, prefix_cache=True), itertools.count()
         if side == "ours":
-            model.generate(
-                **prompter.encode([f"{prompter.image_token}What is this?"], [[picture]], 4), max_new_tokens=4
-            )
+            model.generate(**prompter.encode([f"{prompter.image_token}What is this?"], [[image]], 4), max_new_tokens=4)
         return lambda: timed_answer(setup, model, side, question(next(numbers)), tokens=1)
 
     return Workload(build, {"first token": 15.0})
 
 
 def many(setup: Setup) -> Workload:
-    """16 pictures of one tile each, in batches of 8, with answers of 8 to 128 tokens."""
+    """16 images of one tile each, in batches of 8, with answers of 8 to 128 tokens."""
     prompter = _prompter(setup, **({} if setup.model else {"do_image_splitting": False}))
-    photograph, lengths = images.load(images.SAMPLE), [8, 128, 16, 32, 8, 64, 16, 8] * 2
-    pictures = [[photograph.rotate(10 * number)] for number in range(len(lengths))]
-    row = f"{sum(lengths)} tokens for {len(lengths)} pictures"
+    photograph, lengths = load_image(SAMPLE_IMAGE), [8, 128, 16, 32, 8, 64, 16, 8] * 2
+    images = [[photograph.rotate(10 * number)] for number in range(len(lengths))]
+    row = f"{sum(lengths)} tokens for {len(lengths)} images"
 
     def build(side: str) -> Callable[[], Sample]:
         model = _load(setup, side)
         if side == "ours":
             singles = [
                 {**prompter.encode([None], [own], n), "max_new_tokens": n}
-                for own, n in zip(pictures, lengths, strict=True)
+                for own, n in zip(images, lengths, strict=True)
             ]
         else:
-            batches = [
-                (at, prompter.encode([None] * 8, pictures[at : at + 8], 128)) for at in range(0, len(lengths), 8)
-            ]
+            batches = [(at, prompter.encode([None] * 8, images[at : at + 8], 128)) for at in range(0, len(lengths), 8)]
 
         def run() -> Sample:
             started, options = setup.clock(), {"min_new_tokens": max(lengths), "do_sample": False}
@@ -144,7 +141,7 @@ def many(setup: Setup) -> Workload:
 
 
 def llava_7b(setup: Setup) -> Workload:
-    """llava-v1.6-mistral-7b's configuration with random weights, on one 672-pixel picture."""
+    """llava-v1.6-mistral-7b's configuration with random weights, on one 672-pixel image."""
 
     def build(side: str) -> Callable[[], Sample]:
         model = real_shapes.llava_next_mistral(setup.dtype)

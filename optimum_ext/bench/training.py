@@ -11,7 +11,8 @@ import diffusers
 import torch
 
 from .. import patches
-from ..io import images, loading
+from ..io import loading
+from ..io.images import SAMPLE_IMAGE
 from ..options import PatchOptions
 from ..training import data, store
 from ..training.sdxl import Sdxl
@@ -28,10 +29,8 @@ class Uncached(Stream):
 
     def entries(self, sample: data.Sample, flip: bool, caption: str) -> tuple[store.Entry, store.Entry]:
         with torch.no_grad():
-            picture, text = self.encode_picture(sample, flip), self.recipe.encode_text(caption)
-        return {name: value.cpu() for name, value in picture.items()}, {
-            name: value.cpu() for name, value in text.items()
-        }
+            image, text = self.encode_image(sample, flip), self.recipe.encode_text(caption)
+        return {name: value.cpu() for name, value in image.items()}, {name: value.cpu() for name, value in text.items()}
 
 
 def train(setup: Setup) -> Workload:
@@ -43,8 +42,8 @@ def train(setup: Setup) -> Workload:
     flags += ["--bf16"] if setup.dtype == torch.bfloat16 else []
     flags += ["--resolution", str(pixels), "--train_batch_size", "1", "--report_to", "none", "--output_dir", folder]
     args: argparse.Namespace = setup.training_flags(flags)
-    samples = data.from_folder(str(images.SAMPLE.parent), "a cat")
-    store.check_pictures(samples)
+    samples = data.from_folder(str(SAMPLE_IMAGE.parent), "a cat")
+    store.check_images(samples)
     if setup.model:
         loaded = loading.pretrained(diffusers.StableDiffusionXLPipeline, setup.model, setup.dtype)
     else:

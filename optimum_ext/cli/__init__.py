@@ -10,9 +10,9 @@ import warnings
 from ..errors import OptimumExtError
 
 COMMANDS = {
-    "image-to-text": "answer a question about pictures",
-    "clip": "rank labels for pictures, or embed pictures and texts",
-    "text-to-image": "draw pictures from prompts",
+    "image-to-text": "answer a question about images",
+    "clip": "rank labels for images, or embed images and texts",
+    "text-to-image": "generate images from prompts",
     "train": "fine-tune SDXL, or train a LoRA for SDXL or Sana",
     "spawn": "run a script on several cards",
     "fp8": "merge FP8 measurements, or check FP8 against bf16",

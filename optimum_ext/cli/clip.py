@@ -1,4 +1,4 @@
-"""Rank labels for pictures, or embed pictures and texts to a safetensors file, with CLIP or SigLIP."""
+"""Rank labels for images, or embed images and texts to a safetensors file, with CLIP or SigLIP."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -11,10 +11,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--model_name_or_path", required=True, help="a hub name or a folder")
     add("--token", help="a hub token")
     add("--image_path", nargs="+", default=[], help="files, folders or URLs")
-    add("--labels", nargs="+", default=[], help="the labels to rank for each picture")
+    add("--labels", nargs="+", default=[], help="the labels to rank for each image")
     add("--text_file", nargs="+", default=[], help="files with one text a line, to embed, or to rank like --labels")
     add("--template", default="{}", help="what each text is put into, such as 'a photo of {}'")
-    add("--top_k", type=flags.positive, default=5, help="how many labels to print for a picture")
+    add("--top_k", type=flags.positive, default=5, help="how many labels to print for an image")
     add("--output_file", help="write the embeddings to this .safetensors file instead of ranking")
     add("--batch_size", type=flags.positive, default=32)
     flags.add_device_flags(parser)

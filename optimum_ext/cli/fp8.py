@@ -1,4 +1,4 @@
-"""Merge FP8 measurements for fewer ranks, or compare FP8 with bf16 on your own pictures."""
+"""Merge FP8 measurements for fewer ranks, or compare FP8 with bf16 on your own images."""
 
 from argparse import ArgumentParser, Namespace
 

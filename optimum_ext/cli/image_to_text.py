@@ -1,4 +1,4 @@
-"""Answer a question about pictures with a LLaVA-style model."""
+"""Answer a question about images with a LLaVA-style model."""
 
 import json
 import os
@@ -24,8 +24,8 @@ def add_model_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--model_name_or_path", required=True, help="a hub name or a folder")
     add("--token", help="a hub token")
-    add("--image_path", nargs="+", help="files, folders or URLs, one picture a row (default: a photograph of a cat)")
-    add("--prompt", help="the question for every picture; it goes through the model's chat template")
+    add("--image_path", nargs="+", help="files, folders or URLs, one image a row (default: a photograph of a cat)")
+    add("--prompt", help="the question for every image; it goes through the model's chat template")
     add("--processor_kwargs", type=_json_object, default={}, help="JSON keywords for the model's processor")
     add("--max_new_tokens", type=positive, default=100)
 

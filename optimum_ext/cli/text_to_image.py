@@ -1,4 +1,4 @@
-"""Draw pictures with Stable Diffusion, SDXL, Sana or Flux. The family is read from the checkpoint."""
+"""Generate images with Stable Diffusion, SDXL, Sana or Flux. The family is read from the checkpoint."""
 
 import os
 import tempfile
@@ -41,7 +41,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--seed", type=flags.seed, default=42, help="image k, counted from 0, is drawn from seed + k")
     add("--use_freeu", action="store_true", help="FreeU; the UNet then runs without graphs")
     add("--use_zero_snr", action="store_true", help="rescale the schedule to zero terminal SNR")
-    add("--base_image", help="a picture to start from; with --mask_image, to paint into")
+    add("--base_image", help="an image to start from; with --mask_image, to paint into")
     add("--mask_image", help="white where --base_image is to be painted over")
     add("--strength", type=float, help="how far to move from --base_image, from 0 to 1")
     add("--control_image", help="turns ControlNet on")

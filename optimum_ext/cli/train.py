@@ -11,7 +11,7 @@ from .text_to_image import SCHEDULERS
 
 NO = object()  # this recipe has no such flag
 RECIPES = {
-    "sdxl": "fine-tune SDXL's whole UNet on captioned pictures",
+    "sdxl": "fine-tune SDXL's whole UNet on captioned images",
     "lora-sdxl": "train a DreamBooth LoRA for SDXL",
     "lora-sana": "train a DreamBooth LoRA for Sana",
 }
@@ -44,21 +44,21 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
     "dataset_name": (str, None, "a hub data set"),
     "dataset_config_name": (str, None, "its configuration"),
     "cache_dir": (str, None, "for the data set, and for the encoded samples (default: under --output_dir)"),
-    "train_data_dir": (str, [None, NO, NO], "a folder of pictures with metadata.jsonl, metadata.csv or .txt captions"),
-    "instance_data_dir": (str, [NO, None, None], "a folder of pictures of the subject"),
+    "train_data_dir": (str, [None, NO, NO], "a folder of images with metadata.jsonl, metadata.csv or .txt captions"),
+    "instance_data_dir": (str, [NO, None, None], "a folder of images of the subject"),
     "image_column": (str, "image", "of the data set"),
     "caption_column": (str, ["text", None, None], "of the data set or metadata file; it replaces --instance_prompt"),
     "max_train_samples": (positive, [None, NO, NO], "use only the first samples"),
-    "repeats": (positive, [NO, 1, 1], "copies of each picture in an epoch"),
-    "with_prior_preservation": (bool, [NO, False, False], "also train on pictures of the subject's class"),
+    "repeats": (positive, [NO, 1, 1], "copies of each image in an epoch"),
+    "with_prior_preservation": (bool, [NO, False, False], "also train on images of the subject's class"),
     "class_data_dir": (str, [NO, None, None], "where those are, or go"),
     "class_prompt": (str, [NO, None, None], "their caption"),
-    "num_class_images": (positive, [NO, 100, 100], "how many; the base model draws any that are missing"),
+    "num_class_images": (positive, [NO, 100, 100], "how many; the base model generates any that are missing"),
     "prior_loss_weight": (_amount, [NO, 1.0, 1.0], "their weight in the loss"),
-    "sample_batch_size": (positive, [NO, 4, 4], "how many to draw at once"),
+    "sample_batch_size": (positive, [NO, 4, 4], "how many to generate at once"),
     "resolution": (positive, [1024, 1024, 512], "the shorter side is scaled to this, and a square is cropped"),
     "crop_resolution": (positive, [1024, NO, NO], "the square's side, if smaller than --resolution"),
-    "center_crop": (bool, False, "crop the middle; otherwise each picture gets one random crop"),
+    "center_crop": (bool, False, "crop the middle; otherwise each image gets one random crop"),
     "random_flip": (bool, False, "mirror half of the time"),
     "train_batch_size": (positive, [16, 4, 4], "on each card"),
     "gradient_accumulation_steps": (positive, 1, "batches for each update"),
@@ -98,10 +98,10 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
     "offload": (bool, False, "keep the encoders on the device only while they are in use"),
     "enable_vae_tiling": (bool, False, "decode validation images in tiles"),
     "allow_tf32": (bool, False, "TF32 matrix products on CUDA"),
-    "validation_prompt": (str, None, "draw this while training, and at the end"),
+    "validation_prompt": (str, None, "generate images of this while training, and at the end"),
     "num_validation_images": (natural, 4, "each time"),
     "validation_epochs": (positive, [1, 50, 50], "between validations"),
-    "num_inference_steps": (positive, [25, 25, 20], "for validation and class pictures"),
+    "num_inference_steps": (positive, [25, 25, 20], "for validation and class images"),
     "scheduler": (_VALIDATION_SCHEDULERS, ["default", NO, NO], "for validation"),
     "image_save_dir": (str, None, "for validation images (default: validation, under --output_dir)"),
     "checkpointing_steps": (positive, 500, "updates between checkpoints"),
@@ -128,7 +128,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         own.add_argument("--pretrained_model_name_or_path", required=True, help="the base pipeline")
         own.set_defaults(instance_prompt=None)
         if recipe != "sdxl":
-            own.add_argument("--instance_prompt", required=True, help="the caption of the subject's pictures")
+            own.add_argument("--instance_prompt", required=True, help="the caption of the subject's images")
         for name, (kind, defaults, text) in _FLAGS.items():
             default = defaults[column] if isinstance(defaults, list) else defaults
             if default is NO:
@@ -152,7 +152,7 @@ def add_arguments(parser: ArgumentParser) -> None:
             own,
             {
                 "--use_8bit_adam": "the optimizer is AdamW, in fp32; --use_deepspeed shards its state",
-                "--mediapipe": "pictures are decoded only once, so there is no loader to speed up",
+                "--mediapipe": "images are decoded only once, so there is no loader to speed up",
                 "--use_hpu_graphs_for_training": "steps have one shape, so lazy mode compiles them once",
                 "--use_hpu_graphs_for_inference": "validation uses the weights being trained, without graphs",
                 "--flash_attention_fast_softmax": "it is too coarse for training",

@@ -115,9 +115,9 @@ def _optimized(stock: Any, device: torch.device, **options: Any) -> Any:
 @torch.no_grad()
 def _replay(device: torch.device) -> float:
     stock = samples.clip().vision_model
-    ours, pictures = _optimized(stock, device), torch.randn(3, 2, 3, 16, 16, generator=torch.Generator().manual_seed(0))
-    kept = [ours(batch).pooler_output for batch in pictures]
-    return max(error(output, stock(batch).pooler_output) for output, batch in zip(kept, pictures, strict=True))
+    ours, images = _optimized(stock, device), torch.randn(3, 2, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+    kept = [ours(batch).pooler_output for batch in images]
+    return max(error(output, stock(batch).pooler_output) for output, batch in zip(kept, images, strict=True))
 
 
 def _generation(device: torch.device, **options: Any) -> float:

@@ -76,10 +76,10 @@ def vlm(family: str = "llava_next", text: Any = None, vision: Any = None, **chan
 
 
 def vlm_inputs(model: Module, rows: list[tuple[int, list[tuple[int, int]]]], seed: int = 0) -> dict[str, Any]:
-    """What a processor would give for rows of (text length, picture sizes), padded on the left."""
+    """What a processor would give for rows of (text length, image sizes), padded on the left."""
     generator = torch.Generator().manual_seed(seed)
     sizes = [size for _, own in rows for size in own]
-    inputs, counts = _pictures(model, [own for _, own in rows], generator) if sizes else ({}, [0] * len(rows))
+    inputs, counts = _images(model, [own for _, own in rows], generator) if sizes else ({}, [0] * len(rows))
     prompts = []
     for (length, _), count in zip(rows, counts, strict=True):
         words = torch.randint(3, IMAGE_TOKEN, (length,), generator=generator)
@@ -88,11 +88,11 @@ def vlm_inputs(model: Module, rows: list[tuple[int, list[tuple[int, int]]]], see
     return {"input_ids": ids, "attention_mask": (ids != PAD).long(), **inputs}
 
 
-def _pictures(model: Module, rows: list[list[tuple[int, int]]], generator: Any) -> tuple[dict[str, Any], list[int]]:
-    """The picture inputs, and how many image tokens each row needs by the stock model's own count."""
+def _images(model: Module, rows: list[list[tuple[int, int]]], generator: Any) -> tuple[dict[str, Any], list[int]]:
+    """The image inputs, and how many image tokens each row needs by the stock model's own count."""
     config, side = model.config, model.config.vision_config.image_size
     sizes = [size for own in rows for size in own]
-    if hasattr(config, "scale_factor"):  # one tile a picture; a smaller picture is padded and masked
+    if hasattr(config, "scale_factor"):  # one tile an image; a smaller image is padded and masked
         mask = torch.zeros(len(rows), max(map(len, rows)), side, side, dtype=torch.bool)
         for row, own in enumerate(rows):
             for place, (height, width) in enumerate(own):

@@ -1,4 +1,4 @@
-"""Embedding many texts or pictures with CLIP or SigLIP."""
+"""Embedding many texts or images with CLIP or SigLIP."""
 
 import itertools
 from collections.abc import Iterable
@@ -33,8 +33,8 @@ def texts(model: Module, ids: list[list[int]], batch_size: int, equal_lengths: b
 
 
 @torch.no_grad()
-def pictures(model: Module, pixels: Iterable[Tensor], batch_size: int) -> list[Tensor]:
-    """Unit embeddings of [3, H, W] pictures, which are read lazily."""
+def images(model: Module, pixels: Iterable[Tensor], batch_size: int) -> list[Tensor]:
+    """Unit embeddings of [3, H, W] images, which are read lazily."""
     remaining = iter(pixels)
     rows: list[Tensor] = []
     while batch := list(itertools.islice(remaining, batch_size)):

@@ -9,7 +9,7 @@ from torch import Tensor
 from . import sampling
 from .decoder import BROKEN
 from .engine import Engine
-from .pictures import TEXT
+from .images import TEXT
 from .prefixes import Prefix, common_length
 from .request import Request
 
@@ -111,21 +111,21 @@ class Batch:
         self.engine.return_cache(smaller)
 
     def _gather_index(self, request: Request, start: int, padding: int) -> tuple[Tensor | None, Tensor | None]:
-        """For each token from `start`, the pool rows that replace it. Encodes the pictures that reach that far."""
+        """For each token from `start`, the pool rows that replace it. Encodes the images that reach that far."""
         vision = self.engine.vision
-        places = request.image_places.split([len(picture.index) for picture in request.pictures])
-        needed = [(picture, at) for picture, at in zip(request.pictures, places, strict=True) if at[-1] >= start]
+        places = request.image_places.split([len(image.index) for image in request.images])
+        needed = [(image, at) for image, at in zip(request.images, places, strict=True) if at[-1] >= start]
         if vision is None or not needed:
             return None, None
-        taps = max(picture.index.shape[1] for picture, _ in needed)
+        taps = max(image.index.shape[1] for image, _ in needed)
         index = torch.full((len(request.ids) + padding, taps), TEXT)
         weights = torch.full(index.shape, 1 / taps)
-        slots = torch.tensor(vision.place([tile for picture, _ in needed for tile in picture.tiles]))
-        for (picture, at), own in zip(needed, slots.split([len(p.tiles) for p, _ in needed]), strict=True):
-            tile, token = picture.index.clamp(min=0) // vision.tokens, picture.index % vision.tokens
-            index[at] = torch.where(picture.index < 0, picture.index, own[tile] * vision.tokens + token)
-            if picture.weights is not None:
-                weights[at] = picture.weights
+        slots = torch.tensor(vision.place([tile for image, _ in needed for tile in image.tiles]))
+        for (image, at), own in zip(needed, slots.split([len(p.tiles) for p, _ in needed]), strict=True):
+            tile, token = image.index.clamp(min=0) // vision.tokens, image.index % vision.tokens
+            index[at] = torch.where(image.index < 0, image.index, own[tile] * vision.tokens + token)
+            if image.weights is not None:
+                weights[at] = image.weights
         return index[start:], weights[start:] if taps > 1 else None
 
     def _settings(self, request: Request) -> dict[str, Tensor]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..backends.base import additive
 from ..compat import Module
 from ..models.llama import sliding_window
-from .pictures import NEWLINE
+from .images import NEWLINE
 
 Rows = dict[str, Any]
 EMPTY, BROKEN = -1, -2  # in `answer`, whose last place is never a token's and is BROKEN once the row has gone NaN
@@ -98,7 +98,7 @@ class Decoder:
         row, ids = prompt["row"], prompt["ids"]
         hidden = self.text.embed_tokens(ids)
         if prompt["index"] is not None:
-            hidden = self._with_pictures(hidden, pool["features"], prompt["index"], prompt["weights"])
+            hidden = self._with_images(hidden, pool["features"], prompt["index"], prompt["weights"])
         positions = prompt["start"] + torch.arange(len(ids), device=ids.device)
         hidden = self._layers(hidden[None], Step(state, row, positions[None], span, self.heads, every_row=False))
         state["logits"].index_copy_(0, row, self._logits(hidden.index_select(1, prompt["last"])))
@@ -106,7 +106,7 @@ class Decoder:
             state[name].index_copy_(0, row, value)
         state["answer"].index_fill_(0, row, EMPTY)
 
-    def _with_pictures(self, hidden: Tensor, features: Tensor, index: Tensor, weights: Tensor | None) -> Tensor:
+    def _with_images(self, hidden: Tensor, features: Tensor, index: Tensor, weights: Tensor | None) -> Tensor:
         taps = F.embedding(index.clamp(min=0), features)  # [L, taps, H]
         gathered = taps[:, 0] if weights is None else (taps * weights[..., None]).sum(1).to(hidden.dtype)
         hidden = torch.where(index[:, :1] >= 0, gathered, hidden)

@@ -18,7 +18,7 @@ from ..options import RunOptions
 from ..patches import record
 from . import request
 from .decoder import Decoder
-from .pictures import tile_tokens
+from .images import tile_tokens
 from .prefixes import Prefixes
 from .vision import Vision
 

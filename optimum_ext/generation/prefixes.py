@@ -1,4 +1,4 @@
-"""Keys and values of earlier conversations, found again by what their tokens and pictures were."""
+"""Keys and values of earlier conversations, found again by what their tokens and images were."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ def common_length(one: Tensor, other: Tensor) -> int:
 
 @dataclass(eq=False)
 class Prefix:
-    content: Tensor  # token ids, with a negative key for each picture token
+    content: Tensor  # token ids, with a negative key for each image token
     saved: Tensor  # on the device, from `Decoder.extract`
 
 

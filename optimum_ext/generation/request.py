@@ -11,8 +11,8 @@ from transformers import LogitsProcessorList
 from .. import compat
 from ..compat import Module
 from ..errors import OptimumExtError, Uncovered
-from . import pictures
-from .pictures import Picture
+from . import images
+from .images import Image
 
 INPUTS = ("input_ids", "attention_mask", "pixel_values", "pixel_attention_mask", "image_sizes", "batch_num_images")
 _UNCOVERED_SETTINGS = (
@@ -33,8 +33,8 @@ _PROCESSORS = {
 @dataclass
 class Request:
     ids: Tensor  # [length], without padding
-    pictures: list[Picture]
-    image_places: Tensor  # which of `ids` the pictures fill, in order
+    images: list[Image]
+    image_places: Tensor  # which of `ids` the images fill, in order
     limit: int  # most new tokens
     floor: int  # fewest
     stops: list[int]
@@ -48,12 +48,12 @@ class Request:
 
     @functools.cached_property
     def finite(self) -> bool:
-        return all(tile.pixels.sum().isfinite() for picture in self.pictures for tile in picture.tiles)
+        return all(tile.pixels.sum().isfinite() for image in self.images for tile in image.tiles)
 
     @functools.cached_property
     def content(self) -> Tensor:
-        """`ids`, with each picture's key in place of its placeholders."""
-        keys = [picture.key for picture in self.pictures for _ in range(len(picture.index))]
+        """`ids`, with each image's key in place of its placeholders."""
+        keys = [image.key for image in self.images for _ in range(len(image.index))]
         return self.ids.index_put((self.image_places,), torch.tensor(keys, dtype=torch.long))
 
 
@@ -88,21 +88,21 @@ def read(model: Module, body: Module | None, kwargs: dict[str, Any], ignore_eos:
     sampling, ignored = _sampling(model, config, ids, mask)
     stops = [] if ignore_eos or config._eos_token_tensor is None else config._eos_token_tensor.tolist()
     image_token = model.config.image_token_id if body is not None else -1
-    found = pictures.find(body, inputs) if body is not None else []
-    wanted, given = int(((ids == image_token) & mask.bool()).sum()), sum(len(picture.index) for picture in found)
+    found = images.find(body, inputs) if body is not None else []
+    wanted, given = int(((ids == image_token) & mask.bool()).sum()), sum(len(image.index) for image in found)
     if found and wanted != given:
         raise OptimumExtError(
-            f"The prompts hold {wanted} image tokens, but the pictures give {given} features. "
-            "Pass the text and the pictures through the model's processor together."
+            f"The prompts hold {wanted} image tokens, but the images give {given} features. "
+            "Pass the text and the images through the model's processor together."
         )
     requests = []
     for row, keep, skip in zip(ids, mask.bool(), ignored, strict=True):
         places = (row[keep] == image_token).nonzero().flatten() if found else torch.zeros(0, dtype=torch.long)
-        own: list[Picture] = []
-        while sum(len(picture.index) for picture in own) < len(places):
+        own: list[Image] = []
+        while sum(len(image.index) for image in own) < len(places):
             own.append(found.pop(0))
-        if sum(len(picture.index) for picture in own) != len(places):
-            raise OptimumExtError(f"A prompt's {len(places)} image tokens end in the middle of a picture.")
+        if sum(len(image.index) for image in own) != len(places):
+            raise OptimumExtError(f"A prompt's {len(places)} image tokens end in the middle of an image.")
         requests.append(Request(row[keep], own, places, limit, floor, stops, row[skip:]))
     return Call(ids, requests, sampling, 0 if config._pad_token_tensor is None else int(config._pad_token_tensor))
 

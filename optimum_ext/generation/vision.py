@@ -1,4 +1,4 @@
-"""Encoding picture tiles into a pool of features on the device, from which prompts gather."""
+"""Encoding image tiles into a pool of features on the device, from which prompts gather."""
 
 from collections import OrderedDict
 from typing import Any
@@ -12,7 +12,7 @@ from ..compat import Module
 from ..graphs.buckets import power_of_two
 from ..graphs.cache import GraphCache, State
 from ..models.llava import selected_depths
-from .pictures import Tile, tile_tokens
+from .images import Tile, tile_tokens
 
 _FEWEST_TILES, _MOST_KEPT_TILES = 16, 256
 

@@ -1,4 +1,4 @@
-"""Pictures from files, folders and URLs, as upright 8-bit RGB."""
+"""Images from files, folders and URLs, as upright 8-bit RGB."""
 
 import http.client
 import io
@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 
 from ..errors import OptimumExtError
 
-SAMPLE = Path(__file__).parent.parent / "data" / "cat.jpg"
+SAMPLE_IMAGE = Path(__file__).parent.parent / "data" / "cat.jpg"
 SUFFIXES = frozenset(".avif .bmp .gif .jfif .jp2 .jpeg .jpg .pbm .pgm .png .ppm .tif .tiff .webp".split())  # noqa: SIM905
 MAX_PIXELS = 80_000_000
 MAX_BYTES = 256 << 20
@@ -23,8 +23,8 @@ def is_url(source: str) -> bool:
     return source.lower().startswith(("http://", "https://"))
 
 
-def in_folder(folder: Path) -> list[Path]:
-    """The pictures in a folder and below it, sorted. Hidden and stray files are passed over."""
+def images_in(folder: Path) -> list[Path]:
+    """The images in a folder and below it, sorted. Hidden and stray files are passed over."""
     return sorted(
         path
         for path in folder.rglob("*")
@@ -34,22 +34,22 @@ def in_folder(folder: Path) -> list[Path]:
     )
 
 
-def expand(sources: list[str]) -> list[str]:
-    """`sources`, with each folder replaced by its pictures."""
+def expand_folders(sources: list[str]) -> list[str]:
+    """`sources`, with each folder replaced by its images."""
     found = []
     for source in sources:
         if not is_url(source) and not os.path.exists(source):
-            raise OptimumExtError(f"There is no picture or folder {source}.")
+            raise OptimumExtError(f"There is no image or folder {source}.")
         if is_url(source) or not Path(source).is_dir():
             found.append(source)
-        elif inside := in_folder(Path(source)):
+        elif inside := images_in(Path(source)):
             found += map(str, inside)
         else:
-            raise OptimumExtError(f"The folder {source} holds no pictures.")
+            raise OptimumExtError(f"The folder {source} holds no images.")
     return found
 
 
-def read(source: str) -> bytes:
+def read_image(source: str) -> bytes:
     try:
         if is_url(source):
             address = urllib.parse.quote(source, safe="%/:=&?~#+!$,;'@()*[]")
@@ -61,19 +61,19 @@ def read(source: str) -> bytes:
                 data = file.read(MAX_BYTES + 1)
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise OptimumExtError(
-            f"Cannot read the picture {source}: {getattr(error, 'strerror', None) or error}."
+            f"Cannot read the image {source}: {getattr(error, 'strerror', None) or error}."
         ) from error
     if len(data) > MAX_BYTES:
-        raise OptimumExtError(f"The picture {source} is larger than the limit of {MAX_BYTES >> 20} MiB.")
+        raise OptimumExtError(f"The image {source} is larger than the limit of {MAX_BYTES >> 20} MiB.")
     return data
 
 
-def load(source: str | Path) -> Image.Image:
-    return decode(read(str(source)), source)
+def load_image(source: str | Path) -> Image.Image:
+    return decode_image(read_image(str(source)), source)
 
 
-def decode(data: bytes, source: str | Path) -> Image.Image:
-    too_large = OptimumExtError(f"The picture {source} has more than {MAX_PIXELS:,} pixels. Scale it down.")
+def decode_image(data: bytes, source: str | Path) -> Image.Image:
+    too_large = OptimumExtError(f"The image {source} has more than {MAX_PIXELS:,} pixels. Scale it down.")
     try:
         image = Image.open(io.BytesIO(data))
         if image.width * image.height > MAX_PIXELS:
@@ -82,9 +82,9 @@ def decode(data: bytes, source: str | Path) -> Image.Image:
     except Image.DecompressionBombError as error:
         raise too_large from error
     except Image.UnidentifiedImageError as error:
-        raise OptimumExtError(f"The file {source} is not a picture in a known format.") from error
+        raise OptimumExtError(f"The file {source} is not an image in a known format.") from error
     except (OSError, ValueError, SyntaxError, EOFError) as error:
-        raise OptimumExtError(f"The picture {source} is damaged: {error}.") from error
+        raise OptimumExtError(f"The image {source} is damaged: {error}.") from error
 
 
 def to_rgb(image: Image.Image) -> Image.Image:

@@ -1,4 +1,4 @@
-"""Turning questions and pictures into a vision-language model's inputs."""
+"""Turning questions and images into a vision-language model's inputs."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ _MAX_CHARACTERS_A_TOKEN = 64  # a prompt past this many for each place in the co
 class Prompter:
     def __init__(self, processor: Any, config: Any, options: dict[str, Any] | None = None) -> None:
         if not hasattr(processor, "image_processor"):
-            raise OptimumExtError(f"This {config.model_type} model takes no pictures. Choose a LLaVA-style model.")
+            raise OptimumExtError(f"This {config.model_type} model takes no images. Choose a LLaVA-style model.")
         self.processor, self.tokenizer, self.options = processor, processor.tokenizer, options or {}
         self.context = config.get_text_config().max_position_embeddings
         self.image_token = str(getattr(processor, "image_token", "<image>"))
@@ -20,33 +20,33 @@ class Prompter:
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token
 
-    def text(self, prompt: str | None, pictures: int) -> str:
-        """Apply the chat template. Pictures follow the text, unless it marks their places with the image token."""
+    def text(self, prompt: str | None, images: int) -> str:
+        """Apply the chat template. Images follow the text, unless it marks their places with the image token."""
         templated = self.processor.chat_template is not None
         if prompt is None:
             prompt = "Describe what is shown in this image?" if templated else "What is shown in this image?"
         if len(prompt) > self.context * _MAX_CHARACTERS_A_TOKEN:
             raise OptimumExtError(f"The prompt is far past the model's context of {self.context} tokens. Shorten it.")
         pieces = prompt.split(self.image_token)
-        if len(pieces) - 1 not in (0, pictures):
-            raise OptimumExtError(f"The prompt has {len(pieces) - 1} {self.image_token} marks for {pictures} pictures.")
+        if len(pieces) - 1 not in (0, images):
+            raise OptimumExtError(f"The prompt has {len(pieces) - 1} {self.image_token} marks for {images} images.")
         if not templated:
-            return prompt if len(pieces) > 1 else f"User:{self.image_token * pictures}\n{prompt}\nAssistant:"
+            return prompt if len(pieces) > 1 else f"User:{self.image_token * images}\n{prompt}\nAssistant:"
         content: list[dict[str, str]] = []
-        for piece in pieces + [""] * (pictures + 1 - len(pieces)):
+        for piece in pieces + [""] * (images + 1 - len(pieces)):
             content += [{"type": "text", "text": piece}] * bool(piece) + [{"type": "image"}]
         conversation = [{"role": "user", "content": content[:-1]}]
         return self.processor.apply_chat_template(conversation, add_generation_prompt=True)
 
     def encode(
-        self, prompts: list[str | None], pictures: list[list[Image]], new_tokens: int, pad_to: int | None = None
+        self, prompts: list[str | None], images: list[list[Image]], new_tokens: int, pad_to: int | None = None
     ) -> dict[str, Any]:
-        texts = [self.text(prompt, len(own)) for prompt, own in zip(prompts, pictures, strict=True)]
+        texts = [self.text(prompt, len(own)) for prompt, own in zip(prompts, images, strict=True)]
         options: dict[str, Any] = {"padding": True, "return_tensors": "pt"}
         if self.tokenizer.bos_token and texts[0].startswith(self.tokenizer.bos_token):
             options["add_special_tokens"] = False
         try:
-            images = pictures if any(pictures) else None
+            images = images if any(images) else None
             inputs = dict(self.processor(text=texts, images=images, **{**options, **self.options}))
         except (ValueError, TypeError, KeyError, ZeroDivisionError) as error:
             raise OptimumExtError(f"The model's processor refuses this input: {error}") from error

@@ -48,11 +48,11 @@ def attention(
     self: Module, hidden_states: Tensor, encoder_hidden_states: Any = None, attention_mask: Tensor | None = None,
     **kwargs: Any,
 ) -> Tensor:  # fmt: skip
-    name, text, pictures = processor_name(self), encoder_hidden_states, None
+    name, text, images = processor_name(self), encoder_hidden_states, None
     if isinstance(text, tuple):
-        text, pictures = text
+        text, images = text
     regional = kwargs.get("ip_adapter_masks") is not None
-    if obstacle(self) or (name in _IP_ADAPTER and (pictures is None or regional)):
+    if obstacle(self) or (name in _IP_ADAPTER and (images is None or regional)):
         return stock(self, "forward")(hidden_states, encoder_hidden_states, attention_mask, **kwargs)
     states = hidden_states if self.spatial_norm is None else self.spatial_norm(hidden_states, kwargs.get("temb"))
     if hidden_states.ndim == 4:  # the VAE passes [B, C, H, W]
@@ -67,7 +67,7 @@ def attention(
     scale = self.scale if name in _SCALED_BY_LAYER else None
     output, _ = attend(self, q, k, v, mask, scale=scale)
     if name in _IP_ADAPTER:
-        output = _add_pictures(self, output, q, pictures, scale)
+        output = _add_images(self, output, q, images, scale)
     output = self.to_out[1](self.to_out[0](output))
     if hidden_states.ndim == 4:
         output = output.transpose(1, 2).reshape(hidden_states.shape)
@@ -76,10 +76,10 @@ def attention(
     return output if self.rescale_output_factor == 1 else output / self.rescale_output_factor
 
 
-def _add_pictures(layer: Module, output: Tensor, q: Tensor, pictures: Any, scale: float | None) -> Tensor:
-    """IP-Adapter: the same queries also attend to each adapter's picture tokens. Its weights are never sharded."""
+def _add_images(layer: Module, output: Tensor, q: Tensor, images: Any, scale: float | None) -> Tensor:
+    """IP-Adapter: the same queries also attend to each adapter's image tokens. Its weights are never sharded."""
     adapter, own = layer.processor, layer._optimum_ext.heads or range(layer.heads)
-    for states, strength, to_k, to_v in zip(pictures, adapter.scale, adapter.to_k_ip, adapter.to_v_ip, strict=False):
+    for states, strength, to_k, to_v in zip(images, adapter.scale, adapter.to_k_ip, adapter.to_v_ip, strict=False):
         if any(strength) if isinstance(strength, list) else strength:
             k, v = (_heads(layer, part(states).flatten(1, -2))[:, own.start : own.stop] for part in (to_k, to_v))
             output = output + strength * attend(layer, q, k, v, scale=scale)[0]

@@ -14,7 +14,8 @@ from .. import api
 from ..cli import flags
 from ..errors import OptimumExtError
 from ..graphs.trees import moved
-from ..io import files, images
+from ..io import files
+from ..io.images import SAMPLE_IMAGE, expand_folders, load_image
 from ..quantization.config import Config
 from . import image_to_text
 
@@ -25,7 +26,7 @@ def run(args: Namespace, config: Config) -> None:
     if config.measuring:
         raise OptimumExtError(f'{config.path} measures. fp8 check needs a config whose "mode" is "QUANTIZE".')
     options = {**flags.optimize_options(args), "graphs": "off", "prefix_cache": False}
-    sources = images.expand(args.image_path or [str(images.SAMPLE)])
+    sources = expand_folders(args.image_path or [str(SAMPLE_IMAGE)])
     prompter = image_to_text.load_prompter(args)
     quantized = api.optimize(image_to_text.load_model(args), quant_config=config.path, **options)
     reference = api.optimize(image_to_text.load_model(args), quant_config=False, **options)
@@ -39,10 +40,10 @@ def run(args: Namespace, config: Config) -> None:
 
     agreed, divergence, total = 0, 0.0, 0
     for source in sources:
-        inputs = prompter.encode([args.prompt], [[images.load(source)]], args.max_new_tokens)
+        inputs = prompter.encode([args.prompt], [[load_image(source)]], args.max_new_tokens)
         sequence = reference.generate(**inputs, max_new_tokens=args.max_new_tokens, do_sample=False)
         count = sequence.shape[1] - inputs["input_ids"].shape[1]
-        answer = sequence[:, -count:]  # an image token in it would be taken for a picture's place
+        answer = sequence[:, -count:]  # an image token in it would be taken for an image's place
         answer[answer == reference.config.image_token_id] = prompter.tokenizer.pad_token_id
         inputs |= {"input_ids": sequence[:, :-1], "attention_mask": torch.ones_like(sequence[:, :-1])}
         hooks = [reference.get_submodule(n).register_forward_hook(functools.partial(compare, n)) for n in layers]
@@ -65,7 +66,7 @@ def run(args: Namespace, config: Config) -> None:
     blocklist = dict(config.settings.get("blocklist", {}))
     blocklist["names"] = [*blocklist.get("names", []), *(f"^{re.escape(name)}$" for name in worst)]
     print(f"device:          {api.report(quantized).device}")
-    print(f"top-1 agreement: {agreed / total:.1%} of {total} tokens, over {len(sources)} picture(s)")
+    print(f"top-1 agreement: {agreed / total:.1%} of {total} tokens, over {len(sources)} image(s)")
     print(f"KL divergence:   {divergence / total:.4f} nats a token")
     print("worst layers, by relative error:", *(f"  {means[name]:.3f}  {name}" for name in worst), sep="\n")
     print(f'To keep them in bf16, put this in the config:\n  "blocklist": {json.dumps(blocklist)}')

@@ -12,7 +12,8 @@ import transformers
 from .. import api, backends
 from ..cli import flags
 from ..compat import Module
-from ..io import files, images, loading
+from ..io import files, loading
+from ..io.images import SAMPLE_IMAGE, expand_folders, is_url, load_image
 from ..io.prompting import Prompter
 from ..parallel import group
 from ..quantization import config
@@ -22,7 +23,7 @@ RESULTS_VERSION = 1
 
 @dataclass
 class Pass:
-    """One pass over all the pictures."""
+    """One pass over all the images."""
 
     prompts: list[list[int]]
     answers: list[list[int]]  # up to and with the stop token
@@ -56,17 +57,17 @@ def run(args: Namespace) -> None:
     config.find(None)  # a bad FP8 config is refused before the model loads, and so is all that follows
     if args.output_dir:
         files.make_folder(args.output_dir)
-    sources = images.expand(args.image_path or [str(images.SAMPLE)])
+    sources = expand_folders(args.image_path or [str(SAMPLE_IMAGE)])
     sources = list(itertools.islice(itertools.cycle(sources), max(len(sources), args.batch_size)))
     held = {}  # only downloads and the first batch stay in memory
     for place, source in enumerate(dict.fromkeys(sources)):
-        picture = images.load(source)
-        if place < args.batch_size or images.is_url(source):
-            held[source] = picture
+        image = load_image(source)
+        if place < args.batch_size or is_url(source):
+            held[source] = image
     prompter = load_prompter(args)
 
     def encode(own: list[str]) -> dict[str, Any]:
-        rows = [[held.get(source) or images.load(source)] for source in own]
+        rows = [[held.get(source) or load_image(source)] for source in own]
         return prompter.encode([args.prompt] * len(rows), rows, args.max_new_tokens, args.max_input_tokens)
 
     encode(sources[:1])
@@ -99,7 +100,7 @@ def run(args: Namespace) -> None:
     print(f"\n{flags.describe_device(report, backend)}")
     print(f"generation:    {'static' if report.fast_calls else 'stock'} loop")
     print(f"first token:   {f'{first_token:.3f} s' if report.fast_calls else 'not timed'}")
-    print(f"tokens/s:      {throughput:.2f} ({tokens[-1]} tokens a pass; pictures and prompts are in the time)")
+    print(f"tokens/s:      {throughput:.2f} ({tokens[-1]} tokens a pass; images and prompts are in the time)")
     if measured:
         print(f"measurements:  {measured[0].parent}")
 
@@ -107,7 +108,7 @@ def run(args: Namespace) -> None:
 def _one_pass(
     model: Module, sources: list[str], encode: Callable[[list[str]], dict[str, Any]], args: Namespace
 ) -> Pass:
-    """One batch goes through `generate`. More pictures than that go through `generate_many`, which keeps it full."""
+    """One batch goes through `generate`. More images than that go through `generate_many`, which keeps it full."""
     times: list[float] = []
     options, prompts = {**generate_options(args), "iteration_times": times}, []
 

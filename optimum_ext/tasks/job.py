@@ -18,7 +18,8 @@ from .. import api, backends
 from ..cli import flags
 from ..errors import OptimumExtError
 from ..generation.many import generate_many
-from ..io import files, images, prefetch
+from ..io import files, prefetch
+from ..io.images import SAMPLE_IMAGE, expand_folders, load_image
 from ..parallel import group
 from . import image_to_text, job_files
 from .job_files import Answers, Row
@@ -26,7 +27,7 @@ from .job_files import Answers, Row
 
 def run(args: Namespace) -> int:
     options = flags.optimize_options(args)
-    sources = [] if args.input_file else images.expand(args.image_path or [str(images.SAMPLE)])
+    sources = [] if args.input_file else expand_folders(args.image_path or [str(SAMPLE_IMAGE)])
     next(job_files.rows(args.input_file, sources), None)  # an unreadable input is refused before any output is made
     group.join(backends.choose(args.device))
     settings = (args.prompt, args.max_new_tokens, args.processor_kwargs, args.do_sample, args.ignore_eos)
@@ -86,7 +87,7 @@ def _answer(
             local.prompter = copy.deepcopy(prompter)
         limit, prompt = row.fields.get("max_new_tokens") or args.max_new_tokens, row.fields.get("prompt") or args.prompt
         return {
-            **local.prompter.encode([prompt], [list(map(images.load, row.pictures))], limit),
+            **local.prompter.encode([prompt], [list(map(load_image, row.images))], limit),
             "max_new_tokens": limit,
         }
 

@@ -13,20 +13,21 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import OptimumExtError
-from ..io import files, images
+from ..io import files
+from ..io.images import is_url
 
 FORMAT_VERSION = 1
 _RECORD_START = b'{"row": '
 _LONGEST_LINE = 1 << 20
 _SETTINGS = ("id", "prompt", "max_new_tokens")
-_PICTURE_KEYS = ("image", "images", "image_path")
+_IMAGE_KEYS = ("image", "images", "image_path")
 
 
 @dataclass
 class Row:
-    number: int  # its line in the input file, or its place among the pictures
+    number: int  # its line in the input file, or its place among the images
     fields: dict[str, Any] = field(default_factory=dict)  # as the user wrote them
-    pictures: list[str] = field(default_factory=list)
+    images: list[str] = field(default_factory=list)
     fault: str | None = None
     key: str = ""  # follows from its content, so that it is known again when rows are added or moved
 
@@ -37,10 +38,10 @@ def digest(*parts: Any) -> str:
 
 def rows(input_file: str | None, sources: list[str]) -> Iterator[Row]:
     seen: Counter[str] = Counter()
-    pictures = (Row(n, {"image": source}, [source]) for n, source in enumerate(sources, 1))
-    for row in _lines(Path(input_file)) if input_file else pictures:
+    images = (Row(n, {"image": source}, [source]) for n, source in enumerate(sources, 1))
+    for row in _lines(Path(input_file)) if input_file else images:
         if not row.fault:
-            places = [name if images.is_url(name) else os.path.abspath(name) for name in row.pictures]
+            places = [name if is_url(name) else os.path.abspath(name) for name in row.images]
             row.key = digest(places, *map(row.fields.get, _SETTINGS))
         seen[row.key] += 1  # equal rows are still separate rows
         row.key += f"-{seen[row.key]}"
@@ -74,9 +75,9 @@ def _parse(row: Row, text: str, folder: Path) -> str | None:
     except (ValueError, AttributeError, RecursionError):
         return "The line is not a JSON object."
     fields = row.fields
-    if unknown := fields.keys() - {*_SETTINGS, *_PICTURE_KEYS}:
+    if unknown := fields.keys() - {*_SETTINGS, *_IMAGE_KEYS}:
         return f"Unknown key {min(unknown)!r}. A row takes id, image, prompt and max_new_tokens."
-    given = [fields[key] for key in _PICTURE_KEYS if fields.get(key) is not None]
+    given = [fields[key] for key in _IMAGE_KEYS if fields.get(key) is not None]
     names = [name for entry in given for name in (entry if isinstance(entry, list) else [entry])]
     if not all(isinstance(name, str) for name in names) or not isinstance(fields.get("prompt"), str | None):
         return "image must be a path, a URL or a list of them, and prompt must be text."
@@ -86,7 +87,7 @@ def _parse(row: Row, text: str, folder: Path) -> str | None:
         if not re.fullmatch(r"[1-9][0-9]{0,8}(\.0)?", str(limit).strip()):
             return f"max_new_tokens must be a positive whole number, not {str(limit)[:20]!r}."
         fields["max_new_tokens"] = int(float(limit))
-    row.pictures = [name if images.is_url(name) else str(folder / name) for name in names]
+    row.images = [name if is_url(name) else str(folder / name) for name in names]
     return None
 
 
@@ -128,7 +129,7 @@ class Answers:
 
     def add(self, row: Row, **outcome: Any) -> None:
         bookkeeping = {"key": row.key, "job": self.job, "format_version": FORMAT_VERSION}
-        known = {key: value for key, value in row.fields.items() if key in (*_SETTINGS, *_PICTURE_KEYS)}
+        known = {key: value for key, value in row.fields.items() if key in (*_SETTINGS, *_IMAGE_KEYS)}
         line = json.dumps({"row": row.number, **known, **outcome, **bookkeeping}, ensure_ascii=False) + "\n"
         data = line.encode(errors="backslashreplace")  # which writes a lone surrogate as JSON would
         if os.write(self.descriptor, data) != len(data):

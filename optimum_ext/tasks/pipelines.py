@@ -11,7 +11,8 @@ from PIL import Image
 from ..cli.text_to_image import SCHEDULERS
 from ..compat import accepts
 from ..errors import OptimumExtError, require
-from ..io import images, loading
+from ..io import loading
+from ..io.images import load_image
 
 _FAMILIES = ("StableDiffusionXL", "StableDiffusion", "Sana", "Flux")
 _TASKS = ("", "Img2Img", "Inpaint")
@@ -75,13 +76,13 @@ def _merge_adapters(pipe: Any, args: Namespace) -> None:
         pipe.unload_lora_weights()
 
 
-def pictures(args: Namespace) -> dict[str, Image.Image]:
-    """The input pictures, under the pipeline's keywords."""
+def images(args: Namespace) -> dict[str, Image.Image]:
+    """The input images, under the pipeline's keywords."""
     control = "control_image" if args.base_image else "image"
     sources = {"image": args.base_image, "mask_image": args.mask_image}
-    found = {key: images.load(source) for key, source in sources.items() if source}
+    found = {key: load_image(source) for key, source in sources.items() if source}
     if args.control_image:
-        found[control] = images.load(args.control_image)
+        found[control] = load_image(args.control_image)
         if args.control_preprocessing_type.lower() == "canny":
             edges = require("cv2", "canny").Canny(np.asarray(found[control]), 100, 200)
             found[control] = Image.fromarray(edges).convert("RGB")
@@ -89,7 +90,7 @@ def pictures(args: Namespace) -> dict[str, Image.Image]:
 
 
 def settings(args: Namespace) -> dict[str, Any]:
-    """The keywords that all calls share, apart from pictures."""
+    """The keywords that all calls share, apart from images."""
     optional = {"height": args.height, "width": args.width, "eta": args.eta, "strength": args.strength}
     chosen = {"num_inference_steps": args.num_inference_steps, "guidance_scale": args.guidance_scale}
     return chosen | {key: value for key, value in optional.items() if value}

@@ -1,4 +1,4 @@
-"""`text-to-image`: plan the images, draw them in batches, and write each as it is finished."""
+"""`text-to-image`: plan the images, generate them in batches, and write each as it is finished."""
 
 import contextlib
 import json
@@ -69,7 +69,7 @@ class Meter:
 
 
 def run(args: Namespace) -> None:
-    options, work, pictures = flags.optimize_options(args), plan(args), pipelines.pictures(args)
+    options, work, images = flags.optimize_options(args), plan(args), pipelines.images(args)
     device = backends.choose(args.device)
     backend, rank, ranks = backends.of(device), group.rank(), group.size()
     if args.graph_dir and backend.saves == "packages" and args.graphs == "auto":
@@ -115,8 +115,8 @@ def run(args: Namespace) -> None:
             rows = work[start : start + args.batch_size]
             meter.rows = len(rows)
             filler = rows[-1:] * (args.batch_size - len(rows)) if padded and start else []
-            drawn = _draw(pipe, rows + filler, pictures, {**shared, "output_type": args.output_type}, meter)
-            for number, (row, image) in enumerate(zip(rows, drawn, strict=False), start + 1):
+            generated = _generate(pipe, rows + filler, images, {**shared, "output_type": args.output_type}, meter)
+            for number, (row, image) in enumerate(zip(rows, generated, strict=False), start + 1):
                 if args.output_type == "pil" and writes:
                     names.append(f"image_{number}{suffix}.png")
                     _write(folder / names[-1], image, row, described)
@@ -136,10 +136,12 @@ def run(args: Namespace) -> None:
         print(f"images/s:      {throughput:.3f}")
 
 
-def _draw(pipe: Any, rows: list[dict[str, Any]], pictures: dict[str, Any], shared: dict[str, Any], meter: Meter) -> Any:
+def _generate(
+    pipe: Any, rows: list[dict[str, Any]], images: dict[str, Any], shared: dict[str, Any], meter: Meter
+) -> Any:
     texts = {key: [row[key] for row in rows] for key in rows[0] if key != "seed"}
     generators = [torch.Generator().manual_seed(row["seed"]) for row in rows]
-    repeated = {key: [picture] * len(rows) for key, picture in pictures.items()}
+    repeated = {key: [image] * len(rows) for key, image in images.items()}
     try:
         return pipe(**texts, **repeated, **shared, generator=generators, callback_on_step_end=meter).images
     except ValueError as error:  # how pipelines refuse a size, a strength or a step count

@@ -18,7 +18,8 @@ from ..cli import flags
 from ..compat import Module
 from ..embedding import batches
 from ..errors import OptimumExtError, warn
-from ..io import files, images, loading, prefetch
+from ..io import files, loading, prefetch
+from ..io.images import expand_folders, load_image
 from ..parallel import group
 
 FORMAT_VERSION = 1
@@ -27,7 +28,7 @@ _HEADER_BYTES = 99_000_000
 
 def run(args: Namespace) -> int:
     options, name = flags.optimize_options(args), args.model_name_or_path
-    sources = images.expand(args.image_path)
+    sources = expand_folders(args.image_path)
     texts = [*args.labels, *(line for path in args.text_file for line in files.read_lines(path, "text file"))]
     if args.output_file:
         if len(json.dumps(json.dumps([sources, texts]))) > _HEADER_BYTES:
@@ -52,13 +53,13 @@ def run(args: Namespace) -> int:
     ids = _token_ids(processor.tokenizer, model, [args.template.replace("{}", text) for text in own(texts)])
     text_rows = [*batches.texts(model, ids, args.batch_size, measuring)] if ids else []
     read: list[str] = []
-    picture_rows = batches.pictures(model, _pixels(processor, own(sources), args.batch_size, read), args.batch_size)
-    share: Any = (read, *(torch.stack(rows) if rows else torch.zeros(0) for rows in (picture_rows, text_rows)))
+    image_rows = batches.images(model, _pixels(processor, own(sources), args.batch_size, read), args.batch_size)
+    share: Any = (read, *(torch.stack(rows) if rows else torch.zeros(0) for rows in (image_rows, text_rows)))
     shares = [share] if sharded else group.gather(share)
     read = [source for part in shares for source in part[0]]
-    picture_embeds, text_embeds = (torch.cat([part[place] for part in shares]) for place in (1, 2))
+    image_embeds, text_embeds = (torch.cat([part[place] for part in shares]) for place in (1, 2))
     if sources and not read:
-        raise OptimumExtError("None of the pictures could be read, so nothing was written.")
+        raise OptimumExtError("None of the images could be read, so nothing was written.")
     if measuring:
         api.finish_measurement(model)
     if group.rank() == 0:
@@ -69,14 +70,14 @@ def run(args: Namespace) -> int:
                 "images": json.dumps(read),
                 "texts": json.dumps(texts),
             }
-            tensors = {"image_embeds": picture_embeds, "text_embeds": text_embeds}
+            tensors = {"image_embeds": image_embeds, "text_embeds": text_embeds}
             with files.replacing(args.output_file) as scratch:
                 safetensors.torch.save_file(
                     {key: value for key, value in tensors.items() if len(value)}, scratch, notes
                 )
-            print(f"{args.output_file}: {len(read)} picture(s), {len(texts)} text(s)")
+            print(f"{args.output_file}: {len(read)} image(s), {len(texts)} text(s)")
         else:
-            _print_ranks(model, read, picture_embeds, texts, text_embeds, args.top_k)
+            _print_ranks(model, read, image_embeds, texts, text_embeds, args.top_k)
         print(f"\n{flags.describe_device(api.report(model), backends.of(model.device))}")
     return int(len(read) < len(sources) and group.rank() == 0)
 
@@ -92,10 +93,10 @@ def _token_ids(tokenizer: Any, model: Module, texts: list[str]) -> list[list[int
 
 
 def _pixels(processor: Any, sources: list[str], depth: int, read: list[str]) -> Iterator[Tensor]:
-    """A picture that cannot be read is named and left out, so that the work on the others is not lost."""
+    """An image that cannot be read is named and left out, so that the work on the others is not lost."""
 
     def prepare(source: str) -> Tensor:
-        return processor.image_processor(images.load(source), return_tensors="pt")["pixel_values"][0]
+        return processor.image_processor(load_image(source), return_tensors="pt")["pixel_values"][0]
 
     quiet = group.rank() != 0 or len(sources) <= depth
     for source, future in tqdm(prefetch.ahead(prepare, sources, depth), total=len(sources), disable=quiet):
@@ -106,12 +107,10 @@ def _pixels(processor: Any, sources: list[str], depth: int, read: list[str]) -> 
             print(f"error: {error}", file=sys.stderr)
 
 
-def _print_ranks(
-    model: Module, sources: list[str], pictures: Tensor, labels: list[str], texts: Tensor, top: int
-) -> None:
+def _print_ranks(model: Module, sources: list[str], images: Tensor, labels: list[str], texts: Tensor, top: int) -> None:
     scale, bias = model.logit_scale.detach().float().exp().cpu(), getattr(model, "logit_bias", None)
-    for source, picture in zip(sources, pictures, strict=True):
-        logits = texts @ picture * scale
+    for source, image in zip(sources, images, strict=True):
+        logits = texts @ image * scale
         chances = logits.softmax(0) if bias is None else (logits + bias.detach().float().cpu()).sigmoid()
         print(source)
         for place in logits.topk(min(top, len(labels))).indices.tolist():

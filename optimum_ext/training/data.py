@@ -1,4 +1,4 @@
-"""Which pictures there are to train on, and their captions."""
+"""Which images there are to train on, and their captions."""
 
 import csv
 import functools
@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import OptimumExtError, require
-from ..io import files, images, loading
+from ..io import files, loading
+from ..io.images import expand_folders, read_image
 
 _TABLES = ("metadata.jsonl", "metadata.csv")
 _FILE_COLUMN = "file_name"
@@ -27,22 +28,22 @@ class Sample:
 
 
 def _sample(path: Path, caption: str) -> Sample:
-    return Sample(str(path), functools.partial(images.read, str(path)), caption)
+    return Sample(str(path), functools.partial(read_image, str(path)), caption)
 
 
 def from_folder(folder: str, caption: str | None = None, column: str | None = None) -> list[Sample]:
-    """A folder's pictures. Without one `caption` for all, each needs a row in a metadata file or a .txt beside it."""
+    """A folder's images. Without one `caption` for all, each needs a row in a metadata file or a .txt beside it."""
     if not Path(folder).is_dir():
         raise OptimumExtError(f"There is no folder {folder}.")
-    pictures = list(map(Path, images.expand([folder])))
+    images = list(map(Path, expand_folders([folder])))
     if caption is not None:
-        return [_sample(path, caption) for path in pictures]
+        return [_sample(path, caption) for path in images]
     notes = [path for path in sorted(Path(folder).rglob("*")) if path.suffix.lower() in (".txt", ".csv", ".jsonl")]
     exact = {str(path.with_suffix("")): path for path in notes if path.suffix.lower() == ".txt"}
     beside = {_folded(name): path for name, path in exact.items()} | exact
-    listed = _listed([path for path in notes if path.name.lower() in _TABLES], pictures, column or "text")
+    listed = _listed([path for path in notes if path.name.lower() in _TABLES], images, column or "text")
     samples = []
-    for path in pictures:
+    for path in images:
         names = (str(path.with_suffix("")), str(path))
         note = next((beside[name] for name in (*names, *map(_folded, names)) if name in beside), None)
         text = listed.get(path) or (note and files.read_text(note, "caption file").strip())
@@ -52,8 +53,8 @@ def from_folder(folder: str, caption: str | None = None, column: str | None = No
     return samples
 
 
-def _listed(tables: list[Path], pictures: list[Path], column: str) -> dict[Path, str]:
-    exact = {path.resolve(): path for path in pictures}
+def _listed(tables: list[Path], images: list[Path], column: str) -> dict[Path, str]:
+    exact = {path.resolve(): path for path in images}
     any_case = {_folded(str(path)): original for path, original in exact.items()}
     captions: dict[Path, str] = {}
     for table in tables:
@@ -66,11 +67,11 @@ def _listed(tables: list[Path], pictures: list[Path], column: str) -> dict[Path,
                 raise OptimumExtError(f"{where} needs {_FILE_COLUMN!r} and {column!r}. See --caption_column.")
             name = row[_plain(_FILE_COLUMN)].strip()
             path = (table.parent / name.replace("\\", "/").replace("\0", "")).resolve()
-            picture = exact.get(path) or any_case.get(_folded(str(path)))
-            if picture is None:
-                raise OptimumExtError(f"{where} names {name!r}, which is not a picture in that folder.")
+            image = exact.get(path) or any_case.get(_folded(str(path)))
+            if image is None:
+                raise OptimumExtError(f"{where} names {name!r}, which is not an image in that folder.")
             text = _text(row[key])
-            if text and captions.setdefault(picture, text) != text:
+            if text and captions.setdefault(image, text) != text:
                 raise OptimumExtError(f"{where} gives {name!r} a second, different caption.")
     return captions
 
@@ -124,7 +125,7 @@ def _csv_rows(table: Path) -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 def from_hub(args: Any, caption: str | None) -> list[Sample]:
-    """A data set's training split. Pictures stay in its memory-mapped files until they are needed."""
+    """A data set's training split. Images stay in its memory-mapped files until they are needed."""
     datasets = require("datasets", "train")
     with loading.reading(f"the data set {args.dataset_name}"):
         rows = datasets.load_dataset(
@@ -133,11 +134,11 @@ def from_hub(args: Any, caption: str | None) -> list[Sample]:
     for column in (args.image_column, *([] if caption else [args.caption_column])):
         if column not in rows.column_names:
             raise OptimumExtError(f"{args.dataset_name} has no column {column!r}, only {', '.join(rows.column_names)}.")
-    pictures = rows.select_columns(args.image_column).cast_column(args.image_column, datasets.Image(decode=False))
+    images = rows.select_columns(args.image_column).cast_column(args.image_column, datasets.Image(decode=False))
 
     def read(number: int) -> bytes:
-        picture = pictures[number][args.image_column] or {"bytes": b"", "path": None}
-        return picture["bytes"] if picture["bytes"] is not None else images.read(picture["path"])
+        image = images[number][args.image_column] or {"bytes": b"", "path": None}
+        return image["bytes"] if image["bytes"] is not None else read_image(image["path"])
 
     texts = [caption] * len(rows) if caption else map(_text, rows[args.caption_column])
     samples = [
@@ -150,19 +151,19 @@ def from_hub(args: Any, caption: str | None) -> list[Sample]:
 
 
 def instances(args: Any) -> list[Sample]:
-    """The samples that the flags name, apart from the class pictures."""
+    """The samples that the flags name, apart from the class images."""
     folder, caption = (
         args.train_data_dir or args.instance_data_dir,
         None if args.caption_column else args.instance_prompt,
     )
     if bool(folder) == bool(args.dataset_name):
         raise OptimumExtError("Give either --dataset_name or a folder (--train_data_dir, or --instance_data_dir).")
-    drawn = {"--class_data_dir": args.class_data_dir}
+    generated = {"--class_data_dir": args.class_data_dir}
     if args.validation_prompt:
-        drawn["--image_save_dir"] = args.image_save_dir or Path(args.output_dir, "validation")
-    for flag, place in drawn.items():
+        generated["--image_save_dir"] = args.image_save_dir or Path(args.output_dir, "validation")
+    for flag, place in generated.items():
         if folder and place and Path(place).resolve().is_relative_to(Path(folder).resolve()):
-            raise OptimumExtError(f"Pictures drawn into {place} would be trained on. Put {flag} outside {folder}.")
+            raise OptimumExtError(f"Images saved in {place} would be trained on. Put {flag} outside {folder}.")
     samples = from_folder(folder, caption, args.caption_column) if folder else from_hub(args, caption)
     if not samples:
         raise OptimumExtError(f"{args.dataset_name} has no rows.")

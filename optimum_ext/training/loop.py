@@ -13,12 +13,13 @@ from tqdm import tqdm
 
 from .. import backends, patches
 from ..errors import OptimumExtError, require
-from ..io import files, images, loading, profiling
+from ..io import files, loading, profiling
+from ..io.images import images_in
 from ..options import PatchOptions
 from ..parallel import group
 from . import checkpoints, data
 from .recipe import Recipe
-from .store import Store, check_pictures
+from .store import Store, check_images
 from .stream import Stream, seed_for
 from .trainer import Trainer, accelerator_for
 
@@ -36,7 +37,7 @@ def train(kind: type[Recipe], args: Any) -> None:
     checkpoint, progress = checkpoints.find(output, args.resume_from_checkpoint)
     seed = group.gather(progress.get("seed", secrets.randbits(32)) if args.seed is None else args.seed)[0]
     instances = data.instances(args)
-    check_pictures(instances)
+    check_images(instances)
 
     recipe = _recipe(kind, args, device)
     classes = _class_samples(recipe, seed) if args.with_prior_preservation else []
@@ -103,23 +104,21 @@ def _recipe(kind: type[Recipe], args: Any, device: torch.device) -> Recipe:
 
 
 def _class_samples(recipe: Recipe, seed: int) -> list[data.Sample]:
-    """The class pictures. The untrained model draws any that are missing, each rank its share."""
+    """The class images. The untrained model generates any that are missing, each rank its share."""
     args = recipe.args
     folder = files.make_folder(args.class_data_dir)
-    present = group.gather([path.name for path in images.in_folder(folder)])[0]
+    present = group.gather([path.name for path in images_in(folder)])[0]
     free = [n for n in range(args.num_class_images) if f"class-{n}.png" not in present]
     own = free[: max(0, args.num_class_images - len(present))][group.rank() :: group.size()]
-    for start in tqdm(
-        range(0, len(own), args.sample_batch_size), "class pictures", disable=group.rank() != 0 or not own
-    ):
+    for start in tqdm(range(0, len(own), args.sample_batch_size), "class images", disable=group.rank() != 0 or not own):
         numbers = own[start : start + args.sample_batch_size]
-        drawn = recipe.draw(args.class_prompt, [seed_for(seed, "class", number) for number in numbers])
-        for number, picture in zip(numbers, drawn, strict=True):
+        generated = recipe.generate(args.class_prompt, [seed_for(seed, "class", number) for number in numbers])
+        for number, image in zip(numbers, generated, strict=True):
             with files.replacing(folder / f"class-{number}.png") as scratch:
-                picture.save(scratch)
+                image.save(scratch)
     group.gather(None)
     samples = data.from_folder(args.class_data_dir, args.class_prompt)[: args.num_class_images]
-    check_pictures(samples)
+    check_images(samples)
     return samples
 
 
@@ -168,18 +167,18 @@ def _validate(trainer: Trainer, step: int) -> None:
     args, recipe = trainer.args, trainer.recipe
     if not args.validation_prompt or not args.num_validation_images or group.rank() != 0:
         return
-    if args.enable_vae_tiling:  # only now, after the training pictures have been encoded whole
+    if args.enable_vae_tiling:  # only now, after the training images have been encoded whole
         recipe.vae.enable_tiling()
     seeds = [seed_for(trainer.stream.seed, "validation", number) for number in range(args.num_validation_images)]
     with trainer.best_weights():
-        drawn = [recipe.draw(args.validation_prompt, [seed])[0] for seed in seeds]
+        generated = [recipe.generate(args.validation_prompt, [seed])[0] for seed in seeds]
     folder = Path(args.image_save_dir or Path(args.output_dir, "validation"))
-    for number, picture in enumerate(drawn, 1):
+    for number, image in enumerate(generated, 1):
         with files.replacing(folder / f"step_{step}_image_{number}.png") as scratch:
-            picture.save(scratch)
+            image.save(scratch)
     if args.report_to == "tensorboard":
         trainer.accelerator.get_tracker("tensorboard").log_images(
-            {"validation": np.array(drawn)}, step, dataformats="NHWC"
+            {"validation": np.array(generated)}, step, dataformats="NHWC"
         )
 
 

@@ -55,7 +55,7 @@ class Recipe:
     def predict(self, batch: Entry) -> Tensor:
         raise NotImplementedError
 
-    def drawing_options(self) -> dict[str, Any]:
+    def pipeline_options(self) -> dict[str, Any]:
         return {}
 
     def text_dtype(self) -> torch.dtype:
@@ -124,26 +124,26 @@ class Recipe:
             if parked:
                 self.backend.free_memory()
 
-    def encode_picture(self, picture: Image.Image, chance: float, flip: bool) -> Entry:
+    def encode_image(self, image: Image.Image, chance: float, flip: bool) -> Entry:
         """Resize, crop at `chance` (from 0 to 1) of the way along, and encode. `geometry` says what was done."""
         side = min(self.args.resolution, self.args.crop_resolution or self.args.resolution)
-        ratio = self.args.resolution / min(picture.size)
-        width, height = (max(side, round(length * ratio)) for length in picture.size)
+        ratio = self.args.resolution / min(image.size)
+        width, height = (max(side, round(length * ratio)) for length in image.size)
         left, top = round((width - side) * chance), round((height - side) * chance)
-        box: Any = (left / width * picture.width, top / height * picture.height)
-        box += ((left + side) / width * picture.width, (top + side) / height * picture.height)
-        crop = np.array(picture.resize((side, side), Image.Resampling.LANCZOS, box=box))
+        box: Any = (left / width * image.width, top / height * image.height)
+        box += ((left + side) / width * image.width, (top + side) / height * image.height)
+        crop = np.array(image.resize((side, side), Image.Resampling.LANCZOS, box=box))
         pixels = torch.from_numpy(crop).permute(2, 0, 1)[None].contiguous() / 127.5 - 1
         if flip:
             pixels, left = pixels.flip(3), width - side - left
         entry = {name: value[0] for name, value in self.encode_pixels(pixels.to(self.device)).items()}
-        return {**entry, "geometry": torch.tensor([picture.height, picture.width, top, left, side, side])}
+        return {**entry, "geometry": torch.tensor([image.height, image.width, top, left, side, side])}
 
-    def example(self, picture: Entry, text: Entry, generator: torch.Generator) -> Entry:
-        latents = picture["mean"]
-        if "std" in picture:
-            latents = latents + picture["std"] * torch.randn(latents.shape, generator=generator)
-        return {**text, "geometry": picture["geometry"], **self.add_noise(latents, generator)}
+    def example(self, image: Entry, text: Entry, generator: torch.Generator) -> Entry:
+        latents = image["mean"]
+        if "std" in image:
+            latents = latents + image["std"] * torch.randn(latents.shape, generator=generator)
+        return {**text, "geometry": image["geometry"], **self.add_noise(latents, generator)}
 
     def loss(self, batch: Entry) -> Tensor:
         with self.autocast():
@@ -151,8 +151,8 @@ class Recipe:
         errors = (prediction.float() - batch["target"]).square().mean((1, 2, 3))
         return (errors * batch["weight"]).sum() / self.args.train_batch_size
 
-    def draw(self, prompt: str, seeds: list[int]) -> list[Image.Image]:
-        """Draw with the weights as they are now. It uses no random numbers but its own."""
+    def generate(self, prompt: str, seeds: list[int]) -> list[Image.Image]:
+        """Generate images with the weights as they are now. It uses no random numbers but its own."""
         side = min(self.args.resolution, self.args.crop_resolution or self.args.resolution)
         modes = [model.training for model in self.trained]
         generators = [torch.Generator().manual_seed(seed) for seed in seeds]
@@ -162,7 +162,7 @@ class Recipe:
                 for model in self.trained:
                     model.eval()
                 return self.pipe(
-                    [prompt] * len(seeds), generator=generators, **options, **self.drawing_options(),
+                    [prompt] * len(seeds), generator=generators, **options, **self.pipeline_options(),
                     callback_on_step_end=self._end_step,
                 ).images  # fmt: skip
         finally:

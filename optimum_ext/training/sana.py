@@ -33,7 +33,7 @@ class Sana(Recipe):
             "complex_human_instruction": [instruction] if instruction else None,
         }
 
-    def drawing_options(self) -> dict[str, Any]:
+    def pipeline_options(self) -> dict[str, Any]:
         return {**self._text_options(), "use_resolution_binning": False}
 
     def encode_pixels(self, pixels: Tensor) -> Entry:

@@ -13,7 +13,8 @@ from tqdm import tqdm
 
 from ..compat import Module
 from ..errors import OptimumExtError
-from ..io import files, images
+from ..io import files
+from ..io.images import decode_image
 from ..parallel import group
 from .data import Sample
 
@@ -34,14 +35,14 @@ def fingerprint(*models: Module) -> str:
     return hashed.hexdigest()
 
 
-def check_pictures(samples: list[Sample]) -> None:
-    """Decode each picture once, on one rank, and give every rank its digest. A damaged one is named."""
+def check_images(samples: list[Sample]) -> None:
+    """Decode each image once, on one rank, and give every rank its digest. A damaged one is named."""
     distinct = list({id(sample): sample for sample in samples}.values())
     digests, damaged = {}, []
     for place in range(group.rank(), len(distinct), group.size()):
         try:
             content = distinct[place].read()
-            images.decode(content, distinct[place].name)
+            decode_image(content, distinct[place].name)
             digests[place] = hashlib.sha256(content).hexdigest()
         except OptimumExtError as error:
             damaged.append(str(error))

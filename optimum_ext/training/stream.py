@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from ..io import images
+from ..io.images import decode_image
 from ..parallel import group
 from .data import Sample
 from .recipe import Recipe
@@ -30,31 +30,29 @@ class Stream:
         self._order = functools.lru_cache(2)(self._shuffled)
         args, pipe = self.args, recipe.pipe
         vocabularies = [part.get_vocab() for name, part in pipe.components.items() if name.startswith("tokenizer")]
-        self.picture_encoder = [fingerprint(recipe.vae), args.resolution, args.crop_resolution, args.center_crop]
+        self.image_encoder = [fingerprint(recipe.vae), args.resolution, args.crop_resolution, args.center_crop]
         self.text_encoder = [
             fingerprint(*recipe.text_encoders), seed_for([sorted(words.items()) for words in vocabularies]),
             args.train_text_encoder, args.max_sequence_length, args.complex_human_instruction,
         ]  # fmt: skip
 
-    def picture_path(self, sample: Sample, flip: bool) -> Path:
-        return self.store.path(self.picture_encoder, sample.digest, flip)
+    def image_path(self, sample: Sample, flip: bool) -> Path:
+        return self.store.path(self.image_encoder, sample.digest, flip)
 
     def text_path(self, caption: str) -> Path:
         return self.store.path(self.text_encoder, caption)
 
-    def encode_picture(self, sample: Sample, flip: bool) -> Entry:
-        chance = 0.5 if self.args.center_crop else int(sample.digest[:8], 16) / 2**32  # one crop for each picture
-        return self.recipe.encode_picture(images.decode(sample.read(), sample.name), chance, flip)
+    def encode_image(self, sample: Sample, flip: bool) -> Entry:
+        chance = 0.5 if self.args.center_crop else int(sample.digest[:8], 16) / 2**32  # one crop for each image
+        return self.recipe.encode_image(decode_image(sample.read(), sample.name), chance, flip)
 
     def encode_all(self) -> None:
         recipe, samples = self.recipe, [sample for samples in self.sets for sample in samples]
         flips = [False, True] if self.args.random_flip else [False]
         captions = [sample.caption for sample in samples] + [""] * bool(self.args.proportion_empty_prompts)
         with recipe.using(recipe.vae):
-            work = {
-                self.picture_path(s, f): functools.partial(self.encode_picture, s, f) for s in samples for f in flips
-            }
-            self.store.fill(work, "pictures")
+            work = {self.image_path(s, f): functools.partial(self.encode_image, s, f) for s in samples for f in flips}
+            self.store.fill(work, "images")
         with recipe.using(*recipe.text_encoders):
             self.store.fill({self.text_path(c): functools.partial(recipe.encode_text, c) for c in captions}, "captions")
 
@@ -62,7 +60,7 @@ class Stream:
         return torch.randperm(self.length, generator=torch.Generator().manual_seed(seed_for(self.seed, epoch))).tolist()
 
     def entries(self, sample: Sample, flip: bool, caption: str) -> tuple[Entry, Entry]:
-        return self.store.read(self.picture_path(sample, flip)), self.store.read(self.text_path(caption))
+        return self.store.read(self.image_path(sample, flip)), self.store.read(self.text_path(caption))
 
     def batch(self, step: int, part: int) -> Entry:
         """This rank's `part`-th batch of a step, on the host. An epoch's last step is filled from its first samples."""

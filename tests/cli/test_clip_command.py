@@ -14,7 +14,7 @@ from targets import ROOT, spawn
 from optimum_ext.cli import main
 from optimum_ext.doctor import samples
 from optimum_ext.doctor.samples import error
-from optimum_ext.io import images
+from optimum_ext.io.images import SAMPLE_IMAGE
 
 TEXTS = ["a cat", "a much longer text {0}", "é", "a dog", "two birds"]
 both = pytest.mark.on("cpu", "gaudi-lazy")
@@ -26,12 +26,12 @@ def job(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     folder = checkpoints.clip(tmp_path / "model")
     (tmp_path / "photos").mkdir()
-    pictures = [Image.open(images.SAMPLE).rotate(70 * number) for number in range(3)]
-    for number, picture in enumerate(pictures):
-        picture.save(tmp_path / "photos" / f"{number}.png")
+    images = [Image.open(SAMPLE_IMAGE).rotate(70 * number) for number in range(3)]
+    for number, image in enumerate(images):
+        image.save(tmp_path / "photos" / f"{number}.png")
     (tmp_path / "texts.txt").write_bytes("\r\n\r\n".join(TEXTS).encode("utf-8-sig"))
     processor = transformers.AutoProcessor.from_pretrained(folder)
-    inputs = processor(text=TEXTS, images=pictures, padding="max_length", max_length=77, return_tensors="pt")
+    inputs = processor(text=TEXTS, images=images, padding="max_length", max_length=77, return_tensors="pt")
     with torch.no_grad():
         expected = transformers.CLIPModel.from_pretrained(folder)(**inputs)
     assert error(expected.text_embeds[0], expected.text_embeds[3]) > 0.01
@@ -65,10 +65,10 @@ def test_ranks_and_embeddings_equal_stock(job, capsys):
     assert main(["clip", *flags, "--output_file", "out.safetensors"]) == 0 and worst_error(expected) < 1e-5
 
 
-def test_a_damaged_picture_is_named_and_the_others_are_kept(job, tmp_path, capsys):
+def test_a_damaged_image_is_named_and_the_others_are_kept(job, tmp_path, capsys):
     (tmp_path / "photos" / "1b.png").write_text("words")
     assert main(["clip", *job[0], "--output_file", "out.safetensors"]) == 1
-    assert "1b.png is not a picture" in capsys.readouterr().err and worst_error(job[1]) < 1e-5
+    assert "1b.png is not an image" in capsys.readouterr().err and worst_error(job[1]) < 1e-5
 
 
 @both
@@ -108,8 +108,8 @@ def test_a_run_that_cannot_succeed_overwrites_nothing(job, tmp_path, capsys, mon
         assert cause in capsys.readouterr().err
 
     (tmp_path / "out.safetensors").write_text("earlier")
-    fails("no picture or folder", "--image_path", "typo")
-    fails("None of the pictures", "--image_path", "texts.txt")
+    fails("no image or folder", "--image_path", "typo")
+    fails("None of the images", "--image_path", "texts.txt")
     fails("must end in", "--output_file", "texts.txt")
     monkeypatch.setattr("optimum_ext.tasks.zero_shot._HEADER_BYTES", 50)
     fails("Split the job")

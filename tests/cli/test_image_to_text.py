@@ -1,4 +1,4 @@
-"""`run_pipeline.py`, and the pictures that it reads."""
+"""`run_pipeline.py`, and the images that it reads."""
 
 import functools
 import http.server
@@ -14,14 +14,14 @@ from targets import ROOT, python
 
 from optimum_ext import OptimumExtError
 from optimum_ext.cli import main
-from optimum_ext.io import images
+from optimum_ext.io.images import SAMPLE_IMAGE, load_image
 
 SCRIPT = ROOT / "examples" / "image-to-text" / "run_pipeline.py"
 
 
 @pytest.fixture
 def photo():
-    return Image.open(images.SAMPLE).resize((45, 30))
+    return Image.open(SAMPLE_IMAGE).resize((45, 30))
 
 
 @pytest.fixture
@@ -33,9 +33,9 @@ def server(tmp_path):
         running.shutdown()
 
 
-def stock_text(folder, picture, prompt="Describe what is shown in this image?", new_tokens=6):
+def stock_text(folder, image, prompt="Describe what is shown in this image?", new_tokens=6):
     processor = transformers.AutoProcessor.from_pretrained(folder)
-    inputs = processor(text=f"USER: {prompt}<image> ASSISTANT:", images=picture, return_tensors="pt")
+    inputs = processor(text=f"USER: {prompt}<image> ASSISTANT:", images=image, return_tensors="pt")
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
     return processor.decode(model.generate(**inputs, max_new_tokens=new_tokens)[0], skip_special_tokens=True)
 
@@ -47,17 +47,15 @@ def answer(folder, output, *flags):
 
 
 def test_files_folders_and_urls_are_all_answered(llava_folder, tmp_path, photo, server, capsys):
-    pictures = [photo, photo.rotate(90, expand=True), photo.resize((20, 20)), photo.resize((48, 15)), photo.rotate(180)]
+    images = [photo, photo.rotate(90, expand=True), photo.resize((20, 20)), photo.resize((48, 15)), photo.rotate(180)]
     (tmp_path / "more").mkdir()
     (tmp_path / "more" / "notes.txt").write_text("stray")
-    for name, picture in zip(
-        ["it's $a.png", "more/b.PNG", "more/c.bmp", "more/d.tif", "é e.png"], pictures, strict=True
-    ):
-        picture.save(tmp_path / name)
+    for name, image in zip(["it's $a.png", "more/b.PNG", "more/c.bmp", "more/d.tif", "é e.png"], images, strict=True):
+        image.save(tmp_path / name)
     sources = [tmp_path / "it's $a.png", tmp_path / "more", f"{server}/é e.png"]
     prompt = "what's {this} $5?"
     results = answer(llava_folder, tmp_path / "out", "--image_path", *sources, "--batch_size", 2, "--prompt", prompt)
-    assert results["output"] == [[{"generated_text": stock_text(llava_folder, one, prompt)}] for one in pictures]
+    assert results["output"] == [[{"generated_text": stock_text(llava_folder, one, prompt)}] for one in images]
     printed = capsys.readouterr().out
     assert results["throughput"] > 0 and "30 tokens a pass" in printed and "static loop" in printed
     assert all(f"\n{label}:" in printed for label in ("device", "mode", "first token", "graphs", "peak memory"))
@@ -69,7 +67,7 @@ def test_known_flags_keep_the_answer(llava_folder, tmp_path):
         "--limit_hpu_graphs --logits_bf16 --trim_logits --no_flash_attention --ignore_eos --seed 3 --graphs off "
         '--token x --processor_kwargs {"do_pad":true}'
     )
-    expected = [{"generated_text": stock_text(llava_folder, Image.open(images.SAMPLE))}]
+    expected = [{"generated_text": stock_text(llava_folder, Image.open(SAMPLE_IMAGE))}]
     assert answer(llava_folder, tmp_path, *flags.split())["output"] == [expected] * 2
 
 
@@ -84,7 +82,7 @@ def test_the_gaudi_command_on_the_simulated_card(llava_folder, tmp_path):
     printed = python(SCRIPT, *arguments, target="gaudi-lazy", PT_HPU_LAZY_MODE=None).stdout
     assert "hpu:0 (GAUDI2), bfloat16" in printed and "lazy with HPU graphs" in printed
     text = json.loads((tmp_path / "results.json").read_text())["output"][0][0]["generated_text"]
-    assert text == stock_text(llava_folder, Image.open(images.SAMPLE), new_tokens=1)  # in bf16, later ones can tie
+    assert text == stock_text(llava_folder, Image.open(SAMPLE_IMAGE), new_tokens=1)  # in bf16, later ones can tie
 
 
 def test_help_imports_no_torch():
@@ -95,11 +93,11 @@ def test_help_imports_no_torch():
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (["--image_path", "absent.png"], "no picture or folder absent.png"),
+        (["--image_path", "absent.png"], "no image or folder absent.png"),
         (["--image_path", "cut.jpg"], "cut.jpg is damaged"),
-        (["--image_path", "text.png"], "text.png is not a picture"),
+        (["--image_path", "text.png"], "text.png is not an image"),
         (["--image_path", "huge.png"], "huge.png has more than 80,000,000 pixels"),
-        (["--image_path", "empty"], "empty holds no pictures"),
+        (["--image_path", "empty"], "empty holds no images"),
         (["--prompt", "x" * 2100], "context of 2048"),
         (["--prompt", "<image><image>"], "2 <image> marks for 1"),
         (["--model_name_or_path", "./absent"], "no model folder ./absent"),
@@ -111,7 +109,7 @@ def test_help_imports_no_torch():
 def test_bad_input_gets_one_line(flags, cause, llava_folder, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "empty").mkdir()
-    (tmp_path / "cut.jpg").write_bytes(images.SAMPLE.read_bytes()[:5000])
+    (tmp_path / "cut.jpg").write_bytes(SAMPLE_IMAGE.read_bytes()[:5000])
     (tmp_path / "text.png").write_text("words")
     if "huge.png" in flags:
         Image.new("1", (9000, 9000)).save("huge.png")
@@ -122,18 +120,18 @@ def test_bad_input_gets_one_line(flags, cause, llava_folder, tmp_path, monkeypat
 
 def test_a_missing_url_is_named(server):
     with pytest.raises(OptimumExtError, match=r"absent\.png.*404"):
-        images.load(f"{server}/absent.png")
+        load_image(f"{server}/absent.png")
 
 
 @pytest.mark.parametrize("kind", ["exif", "grey", "palette", "cmyk", "16-bit", "16-bit-tiff", "alpha", "palette-alpha"])
 def test_common_formats_read_as_they_look(kind, photo, tmp_path):
-    path, expected, options = tmp_path / "picture.png", photo, {}
+    path, expected, options = tmp_path / "image.png", photo, {}
     grey = photo.convert("L")
     if kind == "exif":
         saved, options = photo.rotate(90, expand=True), {"exif": Image.Exif()}
         options["exif"][0x0112] = 6
     elif kind == "cmyk":
-        saved, path, options = photo.convert("CMYK"), tmp_path / "picture.jpg", {"quality": 100}
+        saved, path, options = photo.convert("CMYK"), tmp_path / "image.jpg", {"quality": 100}
     elif kind.startswith("16-bit"):
         saved, expected = Image.fromarray(np.asarray(grey).astype(np.uint16) * 257), grey
         path = path.with_suffix(".tiff" if "tiff" in kind else ".png")
@@ -145,7 +143,7 @@ def test_common_formats_read_as_they_look(kind, photo, tmp_path):
     else:
         saved = expected = grey if kind == "grey" else photo.quantize()
     saved.save(path, **options)
-    loaded = images.load(path)
+    loaded = load_image(path)
     assert loaded.mode == "RGB"
     assert np.abs(np.asarray(loaded, float) - np.asarray(expected.convert("RGB"), float)).mean() < 3
 
@@ -161,7 +159,7 @@ def test_smolvlm_describes_the_photograph_with_stocks_tokens(capsys):
     processor = transformers.AutoProcessor.from_pretrained(name)
     content = [{"type": "text", "text": prompt}, {"type": "image"}]
     text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
-    inputs = processor(text=text, images=Image.open(images.SAMPLE), return_tensors="pt")
+    inputs = processor(text=text, images=Image.open(SAMPLE_IMAGE), return_tensors="pt")
     stock = transformers.AutoModelForImageTextToText.from_pretrained(name, torch_dtype=torch.float32)
     tokens = stock.generate(**inputs, max_new_tokens=60)[0, inputs["input_ids"].shape[1] :]
     expected = processor.decode(tokens, skip_special_tokens=True).strip()

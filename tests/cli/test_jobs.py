@@ -11,7 +11,7 @@ from targets import ROOT, python, spawn
 from test_image_to_text import stock_text
 
 from optimum_ext.cli import main
-from optimum_ext.io import images
+from optimum_ext.io.images import SAMPLE_IMAGE
 from optimum_ext.tasks import job_files
 
 SCRIPT = ROOT / "examples" / "image-to-text" / "run_pipeline.py"
@@ -21,7 +21,7 @@ SCRIPT = ROOT / "examples" / "image-to-text" / "run_pipeline.py"
 def folder(tmp_path):
     (tmp_path / "photos").mkdir()
     for number in range(7):
-        Image.open(images.SAMPLE).resize((20 + 4 * number, 30)).rotate(50 * number).save(
+        Image.open(SAMPLE_IMAGE).resize((20 + 4 * number, 30)).rotate(50 * number).save(
             tmp_path / "photos" / f"{number}.png"
         )
     return tmp_path / "photos"
@@ -125,7 +125,7 @@ def test_what_would_end_in_no_answers_is_an_error(flags, folder, llava_folder, t
 
     os.mkfifo(tmp_path / "pipe")
     fails("is a pipe", "--input_file", tmp_path / "pipe")
-    fails("no picture or folder", "--image_path", tmp_path / "typo")
+    fails("no image or folder", "--image_path", tmp_path / "typo")
     (tmp_path / "in.jsonl").write_text(json.dumps({"prompt": "hi", "max_new_tokens": 10**400}))
     fails("0 answered, 1 failed", "--input_file", tmp_path / "in.jsonl")
     namesake = shutil.copytree(llava_folder, tmp_path / llava_folder.name)

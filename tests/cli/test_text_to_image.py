@@ -11,7 +11,7 @@ from PIL import Image
 from targets import ROOT, spawn
 
 from optimum_ext.cli import main
-from optimum_ext.io import images
+from optimum_ext.io.images import SAMPLE_IMAGE
 
 SCRIPT = ROOT / "examples" / "stable-diffusion" / "text_to_image_generation.py"
 both = pytest.mark.on("cpu", "gaudi-lazy")
@@ -79,18 +79,18 @@ def test_image_k_is_the_same_at_any_batch_size(pipeline_folder, tmp_path):
 
 
 @pytest.mark.parametrize("task", ["Img2Img", "Inpaint", "ControlNet"])
-def test_input_pictures_with_a_partial_batch(task, pipeline_folder, tmp_path):
+def test_input_images_with_a_partial_batch(task, pipeline_folder, tmp_path):
     import cv2
 
-    picture, mask = Image.open(images.SAMPLE).resize((16, 16)), Image.linear_gradient("L").resize((16, 16))
-    picture.save(tmp_path / "in.png"), mask.save(tmp_path / "mask.png")
-    parts, options, flags = checkpoints.sd().components, {"image": picture}, ["--base_image", tmp_path / "in.png"]
+    image, mask = Image.open(SAMPLE_IMAGE).resize((16, 16)), Image.linear_gradient("L").resize((16, 16))
+    image.save(tmp_path / "in.png"), mask.save(tmp_path / "mask.png")
+    parts, options, flags = checkpoints.sd().components, {"image": image}, ["--base_image", tmp_path / "in.png"]
     if task == "Inpaint":
         options["mask_image"], flags = mask, [*flags, "--mask_image", tmp_path / "mask.png"]
     if task == "ControlNet":
         parts["controlnet"] = checkpoints.controlnet(parts["unet"])
         parts["controlnet"].save_pretrained(tmp_path / "control")
-        options["image"] = Image.fromarray(cv2.Canny(np.asarray(picture), 100, 200)).convert("RGB")
+        options["image"] = Image.fromarray(cv2.Canny(np.asarray(image), 100, 200)).convert("RGB")
         flags = ["--control_image", tmp_path / "in.png", "--controlnet_model_name_or_path", tmp_path / "control"]
     ours = drawn(
         pipeline_folder("sd"), tmp_path, *flags, "--prompts", "a", "--num_images_per_prompt", 3, "--batch_size", 2
@@ -115,14 +115,14 @@ def test_a_lora_at_its_scale_and_the_saved_pipeline(pipeline_folder, tmp_path):
 def test_an_interrupted_run_keeps_its_images(pipeline_folder, tmp_path, monkeypatch):
     from optimum_ext.tasks import text_to_image
 
-    real = text_to_image._draw
+    real = text_to_image._generate
 
     def interrupted(pipe, rows, *rest):
         if rows[0]["prompt"] == "c":
             raise KeyboardInterrupt
         return real(pipe, rows, *rest)
 
-    monkeypatch.setattr(text_to_image, "_draw", interrupted)
+    monkeypatch.setattr(text_to_image, "_generate", interrupted)
     assert main(["text-to-image", *command(pipeline_folder("sd"), tmp_path, "--prompts", "a", "b", "c")]) == 130
     assert sorted(path.name for path in tmp_path.iterdir()) == ["image_1.png", "image_2.png"]
 

@@ -14,11 +14,11 @@ from targets import EVERY, GRAPHS, KERNELS
 
 import optimum_ext
 from optimum_ext.doctor.samples import error
-from optimum_ext.io import images
+from optimum_ext.io.images import SAMPLE_IMAGE
 
 pytestmark = pytest.mark.on("cpu", *GRAPHS)
 SCHEDULERS = ["DDIM", "PNDM", "EulerDiscrete", "EulerAncestralDiscrete", "HeunDiscrete", "DPMSolverMultistep"]
-PICTURE = Image.open(images.SAMPLE).resize((16, 16))
+IMAGE = Image.open(SAMPLE_IMAGE).resize((16, 16))
 MASK = Image.linear_gradient("L").resize((16, 16))
 
 
@@ -79,7 +79,7 @@ def test_pipelines_that_share_components(family, task, device):
     base, stock = pair(family, device)
     use("EulerDiscrete", base, stock)
     kind = getattr(D, type(stock).__name__.replace("Pipeline", f"{task}Pipeline"))
-    options = {"image": PICTURE, "strength": 0.8, **({"mask_image": MASK} if task == "Inpaint" else {})}
+    options = {"image": IMAGE, "strength": 0.8, **({"mask_image": MASK} if task == "Inpaint" else {})}
     derived = kind(**base.components)
     assert_draws_as_stock(derived, kind(**stock.components), **options)
     optimum_ext.optimize(derived, device=device, dtype=torch.float32)
@@ -156,14 +156,14 @@ def test_ip_adapter_scales(device):
 
 
 @pytest.mark.parametrize("family", ["sd", "sdxl"])
-def test_controlnet_scales_and_pictures_share_their_graphs(family, device):
+def test_controlnet_scales_and_images_share_their_graphs(family, device):
     base = getattr(checkpoints, family)()
     kind = getattr(D, type(base).__name__.replace("Pipeline", "ControlNetPipeline"))
     stock = kind(**base.components, controlnet=checkpoints.controlnet(base.unet))
     fast, results, built = optimized(stock, device), [], set()
     scales = [{"controlnet_conditioning_scale": scale} for scale in (0.0, 0.5, 1.0)]
-    for options in [*scales, {"image": PICTURE.rotate(90)}, {"control_guidance_end": 0.5}]:
-        results.append(assert_draws_as_stock(fast, stock, **{"image": PICTURE, "num_inference_steps": 2, **options}))
+    for options in [*scales, {"image": IMAGE.rotate(90)}, {"control_guidance_end": 0.5}]:
+        results.append(assert_draws_as_stock(fast, stock, **{"image": IMAGE, "num_inference_steps": 2, **options}))
         built.add(optimum_ext.report(fast).graphs_built)
     assert all_differ(results) and len(built) == 1
 
@@ -244,7 +244,7 @@ def test_a_network_that_is_not_known_still_gets_its_timesteps(device):
         base.transformer, 1, 1, attention_head_dim=16, num_attention_heads=2
     )
     stock = D.FluxControlNetPipeline(**base.components, controlnet=optimum_ext.doctor.samples.randomized(control))
-    assert_draws_as_stock(optimized(stock, device), stock, control_image=PICTURE)
+    assert_draws_as_stock(optimized(stock, device), stock, control_image=IMAGE)
 
 
 @pytest.mark.on(*GRAPHS)

@@ -50,7 +50,7 @@ def assert_logits_as_stock(fast, stock, inputs):
 
 
 @pytest.mark.parametrize("family", samples.VLMS)
-def test_rows_with_two_one_and_no_pictures(family, device):
+def test_rows_with_two_one_and_no_images(family, device):
     stock = samples.vlm(family)
     stock_cannot_mix = family == "llava_onevision" and transformers.__version__.startswith("4.")
     fast, inputs = optimized(stock, device), samples.vlm_inputs(stock, MIXED[stock_cannot_mix:])
@@ -224,7 +224,7 @@ def test_an_interrupted_call_leaves_the_model_usable(stage, fast, stock, inputs,
     assert_generates_as_stock(fast, stock, inputs)
 
 
-def test_a_nan_picture_does_not_reach_the_next_call(fast, stock):
+def test_a_nan_image_does_not_reach_the_next_call(fast, stock):
     poisoned = samples.vlm_inputs(stock, [(60, [(33, 32)])])
     poisoned["pixel_values"] *= torch.nan
     fast.generate(**poisoned, max_new_tokens=12)

@@ -23,8 +23,8 @@ def stock():
 
 def requests(stock, lengths, text=lambda n: 4 + n % 7):
     for number, length in enumerate(lengths):
-        pictures = [[(17, 45)], [], [(33, 32)]][number % 3]
-        yield {**samples.vlm_inputs(stock, [(text(number), pictures)], number), "max_new_tokens": length}
+        images = [[(17, 45)], [], [(33, 32)]][number % 3]
+        yield {**samples.vlm_inputs(stock, [(text(number), images)], number), "max_new_tokens": length}
 
 
 def alone(stock, work, **options):

@@ -51,7 +51,7 @@ def test_the_next_turn_of_a_chat_reuses_the_answer_too(family, device):
     assert work(fast, stock, continued(first, [*answer[0].tolist(), 5, 6])) == (0, 4)
 
 
-def test_a_system_prompt_is_shared_within_a_batch_and_a_moved_picture_is_not_encoded_again(fast, stock):
+def test_a_system_prompt_is_shared_within_a_batch_and_a_moved_image_is_not_encoded_again(fast, stock):
     inputs = samples.vlm_inputs(stock, [(6, [(17, 45)])] * 3)
     system = torch.arange(3, 43).expand(3, -1)
     ids = torch.cat([system, inputs["input_ids"]], 1)
@@ -62,7 +62,7 @@ def test_a_system_prompt_is_shared_within_a_batch_and_a_moved_picture_is_not_enc
     assert work(fast, stock, inputs) == (0, inputs["input_ids"].numel())
 
 
-def test_one_pixel_or_another_size_makes_another_picture(fast, stock):
+def test_one_pixel_or_another_size_makes_another_image(fast, stock):
     inputs = samples.vlm_inputs(stock, [(9, [(33, 32)])])
     work(fast, stock, inputs)
     inputs["pixel_values"][0, 4, 2, 15, 15] += 1e-6

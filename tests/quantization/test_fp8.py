@@ -18,7 +18,7 @@ from optimum_ext.cli import main
 from optimum_ext.doctor import samples
 from optimum_ext.doctor.samples import error
 from optimum_ext.graphs.trees import moved
-from optimum_ext.io import images
+from optimum_ext.io.images import SAMPLE_IMAGE
 from optimum_ext.layers import attention, cache
 from optimum_ext.quantization import config, measurements
 
@@ -258,7 +258,7 @@ def test_check_gives_a_blocklist_that_works(llava_folder, in_a_new_folder):
 @pytest.mark.parametrize("ranks", [2, pytest.param(8, marks=pytest.mark.slow)])
 def test_the_gaudi_command_measures_merges_and_quantizes(ranks, llava_folder, in_a_new_folder, monkeypatch):
     (in_a_new_folder / "quantization_config").symlink_to(EXAMPLE / "quantization_config")
-    flags = ["--model_name_or_path", str(llava_folder), "--image_path", str(images.SAMPLE), "--max_new_tokens", "1"]
+    flags = ["--model_name_or_path", str(llava_folder), "--image_path", str(SAMPLE_IMAGE), "--max_new_tokens", "1"]
     flags += ["--use_hpu_graphs", "--bf16", "--use_flash_attention", "--flash_attention_recompute"]
 
     def run(count, name):

@@ -18,7 +18,7 @@ from optimum_ext.cli import main
 from optimum_ext.doctor import samples
 from optimum_ext.doctor.samples import error
 from optimum_ext.graphs import manifest
-from optimum_ext.io import images
+from optimum_ext.io.images import SAMPLE_IMAGE
 
 STORED = Path(__file__).with_name("version_1")
 RELEASED = json.loads((STORED / "interface.json").read_text())
@@ -29,7 +29,7 @@ SAME_LIBRARIES = RELEASED["libraries"] == made.libraries()
 def beside_the_images(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("images").mkdir()
-    shutil.copy(images.SAMPLE, "images")
+    shutil.copy(SAMPLE_IMAGE, "images")
 
 
 def test_every_call_takes_what_it_took():

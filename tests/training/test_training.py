@@ -34,8 +34,8 @@ CARDS = ("cpu", "gaudi-lazy", "ascend", "cuda")
 
 
 @pytest.fixture
-def pictures(tmp_path):
-    folder = tmp_path / "pictures"
+def images(tmp_path):
+    folder = tmp_path / "images"
     folder.mkdir()
     for name, colour in COLOURS.items():
         Image.new("RGB", (301, 257), colour).save(folder / f"{name}.png")
@@ -44,13 +44,13 @@ def pictures(tmp_path):
 
 
 @pytest.fixture
-def flags(pipeline_folder, pictures, tmp_path):
+def flags(pipeline_folder, images, tmp_path):
     def words(kind, *more, output="out"):
         base = [kind, "--pretrained_model_name_or_path", pipeline_folder(kind.removeprefix("lora-"))]
         base += (
-            ["--train_data_dir", pictures]
+            ["--train_data_dir", images]
             if kind == "sdxl"
-            else ["--instance_data_dir", pictures, "--instance_prompt", "x"]
+            else ["--instance_data_dir", images, "--instance_prompt", "x"]
         )
         base += ["--max_sequence_length", 8] if "sana" in kind else []
         base += [
@@ -109,18 +109,18 @@ def test_one_step_equals_the_published_objective(kind, extra, flags, device, fus
     ours = loop._recipe(sana.Sana if "sana" in kind else sdxl.Sdxl, args, torch.device(device))
     stock = getattr(checkpoints, kind.removeprefix("lora-"))()
     side = args.resolution
-    picture = Image.effect_mandelbrot((side, side), (-2, -1, 1, 1), 50).convert("RGB")
+    image = Image.effect_mandelbrot((side, side), (-2, -1, 1, 1), 50).convert("RGB")
     with torch.no_grad():
         entries = [
             {k: v.cpu() for k, v in e.items()}
-            for e in (ours.encode_picture(picture, 0.5, False), ours.encode_text("a cat"))
+            for e in (ours.encode_image(image, 0.5, False), ours.encode_text("a cat"))
         ]
     row = ours.example(*entries, torch.Generator().manual_seed(5))
     fused_calls.clear()
     loss = ours.denoiser.requires_grad_(True) and ours.loss({k: torch.stack([v, v]).to(device) for k, v in row.items()})
     loss.backward()
 
-    generator, pixels = torch.Generator().manual_seed(5), stock.image_processor.preprocess(picture)
+    generator, pixels = torch.Generator().manual_seed(5), stock.image_processor.preprocess(image)
     if kind == "sdxl":
         with torch.no_grad():
             latents = stock.vae.encode(pixels).latent_dist.sample(generator) * stock.vae.config.scaling_factor
@@ -205,11 +205,11 @@ def test_every_latent_meets_its_own_caption(prior, flags, tmp_path, monkeypatch,
     with torch.no_grad():
         texts = {name: used.encode_text(name)["text"] for name in [*COLOURS, "thing"]}
         latents = {
-            name: used.encode_picture(Image.new("RGB", (301, 257), c), 0, False)["mean"] for name, c in COLOURS.items()
+            name: used.encode_image(Image.new("RGB", (301, 257), c), 0, False)["mean"] for name, c in COLOURS.items()
         }
-    for picture, text in rows:
+    for image, text in rows:
         (caption,) = [name for name in texts if error(text["text"], texts[name]) < 1e-5]
-        assert [name for name in latents if error(picture["mean"], latents[name]) < 1e-5] == [caption] * (
+        assert [name for name in latents if error(image["mean"], latents[name]) < 1e-5] == [caption] * (
             caption != "thing"
         )
         seen += [caption] * (caption != "thing")
@@ -217,15 +217,15 @@ def test_every_latent_meets_its_own_caption(prior, flags, tmp_path, monkeypatch,
     assert len(list(tmp_path.glob("class/*.png"))) == 3 * prior
 
 
-def test_only_what_changed_is_encoded_again(flags, pictures, tmp_path):
+def test_only_what_changed_is_encoded_again(flags, images, tmp_path):
     def new_entries(*more):
         before = set(tmp_path.rglob("encoded/*/*"))
         run(flags("sdxl", "--max_train_steps", 1, *more))
         return len(set(tmp_path.rglob("encoded/*/*")) - before)
 
     assert (new_entries(), new_entries()) == (10, 0)
-    Image.new("RGB", (20, 20), "black").save(pictures / "red.png")
-    (pictures / "blue.txt").write_text("navy")
+    Image.new("RGB", (20, 20), "black").save(images / "red.png")
+    (images / "blue.txt").write_text("navy")
     assert (new_entries(), new_entries("--resolution", 24)) == (2, 5)
     samples.randomized(samples.vae(), seed=3).save_pretrained(tmp_path / "vae")
     assert new_entries("--pretrained_vae_model_name_or_path", tmp_path / "vae") == 5
@@ -329,8 +329,8 @@ def test_results_load_in_stock_and_draw_as_trained(kind, flags, steps, tmp_path,
         assert error(drawn, draw(stock)) < 0.01
 
 
-def test_a_small_model_overfits_four_pictures(flags, pictures, steps):
-    (pictures / "white.png").unlink()
+def test_a_small_model_overfits_four_images(flags, images, steps):
+    (images / "white.png").unlink()
     run(flags("sdxl", "--max_train_steps", 80, "--train_batch_size", 4, "--learning_rate", 4e-3, "--report_to", "none"))
     losses = [float(loss) for _, loss in steps]
     assert sum(losses[-10:]) < 0.3 * sum(losses[:10])
@@ -362,8 +362,8 @@ def test_bad_flags_are_named(extra, cause, flags, capsys):
     assert cause in capsys.readouterr().err.splitlines()[-1]
 
 
-def test_a_damaged_picture_is_named_before_the_model_loads(flags, pictures, capsys):
-    (pictures / "red.png").write_bytes((pictures / "red.png").read_bytes()[:200])
+def test_a_damaged_image_is_named_before_the_model_loads(flags, images, capsys):
+    (images / "red.png").write_bytes((images / "red.png").read_bytes()[:200])
     assert main(["train", *flags("sdxl", "--pretrained_model_name_or_path", "./absent")]) == 1
     assert "red.png is damaged" in capsys.readouterr().err
 
@@ -382,7 +382,7 @@ def test_a_diverged_run_keeps_its_last_good_checkpoint(flags, tmp_path, capsys):
     assert "not finite" in capsys.readouterr().err and result(kept).isfinite().all()
 
 
-def test_a_run_that_would_spoil_another_is_refused(flags, pictures, tmp_path, capsys):
+def test_a_run_that_would_spoil_another_is_refused(flags, images, tmp_path, capsys):
     run(flags("lora-sdxl", "--checkpointing_steps", 1))
     metrics = (tmp_path / "out" / "speed_metrics.json").read_text()
     resume = ["--resume_from_checkpoint", "latest"]
@@ -390,8 +390,8 @@ def test_a_run_that_would_spoil_another_is_refused(flags, pictures, tmp_path, ca
         (["--lora_alpha", 6], "lora_alpha was 4"),
         (["--max_train_steps", 2], "past this run's last step"),
         (["--resume_from_checkpoint", "checkpoint-2"], "checkpoint-3 is later"),
-        (["--validation_prompt", "x", "--image_save_dir", pictures / "drawn"], "would be trained on"),
-        (["--with_prior_preservation", "--class_prompt", "x", "--class_data_dir", pictures / "c"], "would be trained"),
+        (["--validation_prompt", "x", "--image_save_dir", images / "drawn"], "would be trained on"),
+        (["--with_prior_preservation", "--class_prompt", "x", "--class_data_dir", images / "c"], "would be trained"),
     ]:
         assert main(["train", *flags("lora-sdxl", *resume, *extra)]) == 1 and cause in capsys.readouterr().err
     run(flags("lora-sdxl", *resume))

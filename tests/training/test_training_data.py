@@ -1,4 +1,4 @@
-"""Pictures and captions, as people really save them."""
+"""Images and captions, as people really save them."""
 
 import argparse
 
@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from optimum_ext import OptimumExtError
-from optimum_ext.io import images
+from optimum_ext.io.images import decode_image
 from optimum_ext.training import data
 
 EXPECTED = [("a.png", 'a café, "open"'), ("B.JPG", "007")]
@@ -31,7 +31,7 @@ def folder(tmp_path):
             '{"file_name": "sub/B.JPG", "text": ["007"]}'
         },
         {"metadata.csv": 'file_name,text\r\na.png,"a café, ""open"""\r\n,\r\nsub/B.JPG,007\r\n'},
-        {"Metadata.CSV": 'My pictures\n\nCaption; File Name\n"a café, ""open""";./a.png\n007 ;sub\\b.jpg\n'},
+        {"Metadata.CSV": 'My images\n\nCaption; File Name\n"a café, ""open""";./a.png\n007 ;sub\\b.jpg\n'},
         {"a.txt": 'a café, "open"\r\n', "sub/b.TXT": "007"},
     ],
 )
@@ -49,7 +49,7 @@ def test_captions(notes, encoding, folder):
         ("metadata.csv", "file_name,text\na.png,x, y\n", "Line 2 .* more cells"),
         ("metadata.csv", "file_name,text\nc.png,x\n", r"Line 2 .* 'c\.png'"),
         ("metadata.csv", "file_name,text\na.png,x\na.png,y\n", "Line 3 .* second"),
-        ("metadata.csv", "picture,text\n", "no header"),
+        ("metadata.csv", "image,text\n", "no header"),
         ("metadata.jsonl", '{"file_name": "a.png", "label": "x"}', "Line 1 .* 'text'"),
         ("metadata.jsonl", '{"file_name": "a.png", "text": NaN}', r"a\.png has no caption"),
         ("metadata.jsonl", "\n[1]", "Line 2 .* not a JSON object"),
@@ -68,7 +68,7 @@ def test_a_data_set_in_the_hubs_layout(tmp_path):
     rows.to_parquet(tmp_path / "set" / "data" / "train-00000-of-00001.parquet")
     names = {"dataset_name": str(tmp_path / "set"), "dataset_config_name": None, "cache_dir": str(tmp_path / "cache")}
     args = argparse.Namespace(**names, image_column="image", caption_column="text")
-    assert [(images.decode(s.read(), s.name).width, s.caption) for s in data.from_hub(args, None)] == [
+    assert [(decode_image(s.read(), s.name).width, s.caption) for s in data.from_hub(args, None)] == [
         (8, "a"),
         (9, "b"),
     ]
@@ -78,8 +78,8 @@ def test_a_data_set_in_the_hubs_layout(tmp_path):
 
 
 def test_the_exact_name_wins_and_accents_match_in_either_form(tmp_path):
-    for picture, note in [("Dog", "Dog"), ("dog", "dog"), ("e\u0301", "\xe9"), ("o\u0308", None)]:
-        Image.new("RGB", (8, 8)).save(tmp_path / f"{picture}.png")
+    for image, note in [("Dog", "Dog"), ("dog", "dog"), ("e\u0301", "\xe9"), ("o\u0308", None)]:
+        Image.new("RGB", (8, 8)).save(tmp_path / f"{image}.png")
         if note:
             (tmp_path / f"{note}.txt").write_text(note)
     (tmp_path / "metadata.csv").write_text("file_name,text\n\xf6.png,listed")

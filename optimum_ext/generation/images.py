@@ -1,4 +1,4 @@
-"""Where each picture's features go in the prompt, worked out on the host by the installed library's own rules."""
+"""Where each image's features go in the prompt, worked out on the host by the installed library's own rules."""
 
 import functools
 import hashlib
@@ -35,7 +35,7 @@ class Tile:
 
 
 @dataclass
-class Picture:
+class Image:
     """Prompt token `t` is the sum over taps of `weights[t]` times feature row `index[t]` of these tiles."""
 
     tiles: list[Tile]
@@ -59,21 +59,21 @@ def tile_tokens(config: Any) -> int:
     return patches + has_class_token - (config.vision_feature_select_strategy == "default")
 
 
-def find(body: Module, inputs: dict[str, Any]) -> list[Picture]:
-    """The pictures among a processor's outputs, in the order in which the prompts use them."""
+def find(body: Module, inputs: dict[str, Any]) -> list[Image]:
+    """The images among a processor's outputs, in the order in which the prompts use them."""
     pixels = inputs.get("pixel_values")
     if pixels is None or not pixels.numel():
         return []
     size = body.config.vision_config.image_size
     if tuple(pixels.shape[-2:]) != (size, size):
-        raise Uncovered("its pictures are not of the vision tower's size")
+        raise Uncovered("its images are not of the vision tower's size")
     pixels = pixels.detach().cpu()
     whole = torch.arange(tile_tokens(body.config))[:, None]
     if hasattr(body, "connector"):
-        return [Picture([tile], whole) for tile in _idefics_tiles(body, pixels, inputs.get("pixel_attention_mask"))]
+        return [Image([tile], whole) for tile in _idefics_tiles(body, pixels, inputs.get("pixel_attention_mask"))]
     if hasattr(body, "image_newline"):
         return _any_resolution(body, pixels, inputs)
-    return [Picture([Tile(tile)], whole) for tile in pixels]
+    return [Image([Tile(tile)], whole) for tile in pixels]
 
 
 def _idefics_tiles(body: Module, pixels: Tensor, pixel_mask: Tensor | None) -> list[Tile]:
@@ -100,25 +100,25 @@ def _idefics_tiles(body: Module, pixels: Tensor, pixel_mask: Tensor | None) -> l
     return tiles
 
 
-def _any_resolution(body: Module, pixels: Tensor, inputs: dict[str, Any]) -> list[Picture]:
+def _any_resolution(body: Module, pixels: Tensor, inputs: dict[str, Any]) -> list[Image]:
     config, library = body.config, sys.modules[type(body).pack_image_features.__module__]
     if inputs.get("image_sizes") is None:
         raise OptimumExtError("This model needs image_sizes beside pixel_values. Pass all of the processor's output.")
     sizes = torch.as_tensor(inputs["image_sizes"]).tolist()
-    per_row = inputs.get("batch_num_images")  # OneVision cuts a picture into tiles only if it is alone in its row
+    per_row = inputs.get("batch_num_images")  # OneVision cuts an image into tiles only if it is alone in its row
     per_row = [1] * len(sizes) if per_row is None else torch.as_tensor(per_row).tolist()
     alone = [count == 1 for count in per_row for _ in range(count)]
-    pictures, used = [], 0
+    images, used = [], 0
     for number, (size, is_cut) in enumerate(zip(sizes, alone, strict=False)):
         shape = library.get_anyres_image_grid_shape(size, config.image_grid_pinpoints, config.vision_config.image_size)
         rows, columns = shape if is_cut else (0, 0)
         count = 1 + rows * columns
         tiles = pixels[number, :count] if pixels.ndim == 5 else pixels[used : used + count]
         if len(tiles) != count:
-            raise OptimumExtError(f"A picture of size {size} needs {count} tiles, but pixel_values has {len(tiles)}.")
+            raise OptimumExtError(f"An image of size {size} needs {count} tiles, but pixel_values has {len(tiles)}.")
         used += count
-        pictures.append(Picture([Tile(tile) for tile in tiles], *_layout(body, size, rows, columns)))
-    return pictures
+        images.append(Image([Tile(tile) for tile in tiles], *_layout(body, size, rows, columns)))
+    return images
 
 
 def _layout(body: Module, size: list[int], rows: int, columns: int) -> tuple[Tensor, Tensor | None]:
