@@ -26,9 +26,12 @@ T = TypeVar("T")
 
 
 def patch(
-    target: Any = None, *, use_flash_attention: bool = True, flash_attention_recompute: bool = False,
+    target: Any = None,
+    *,
+    use_flash_attention: bool = True,
+    flash_attention_recompute: bool = False,
     flash_attention_fast_softmax: bool = False,
-) -> Any:  # fmt: skip
+) -> Any:
     """Replace attention in a model or pipeline and return it, or with no target in every model built from now on.
 
     The kernel follows the tensors' device at call time. Calling it again changes the options and nothing else.
@@ -51,10 +54,18 @@ def unpatch(target: Any = None) -> Any:
 
 
 def optimize(
-    target: T, *, device: Any = "auto", dtype: torch.dtype | None = None, graphs: str = "auto",
-    tensor_parallel: bool = False, quant_config: Any = None, bucket_size: int | None = None,
-    max_graphs: int = MAX_GRAPHS, prefix_cache: bool | int = True, **patch_options: bool,
-) -> T:  # fmt: skip
+    target: T,
+    *,
+    device: Any = "auto",
+    dtype: torch.dtype | None = None,
+    graphs: str = "auto",
+    tensor_parallel: bool = False,
+    quant_config: Any = None,
+    bucket_size: int | None = None,
+    max_graphs: int = MAX_GRAPHS,
+    prefix_cache: bool | int = True,
+    **patch_options: bool,
+) -> T:
     """Prepare a model or pipeline for inference, in place: patch, shard, move, quantize, then graphs.
 
     `quant_config` is the path of an FP8 config. None takes it from QUANT_CONFIG, and False means no FP8.
@@ -63,9 +74,14 @@ def optimize(
         raise OptimumExtError(f"optimize has no option {', '.join(sorted(unknown))}.")
     config, ranks = quantization.config.find(quant_config), group.size() if tensor_parallel else 1
     options = RunOptions(
-        graphs, bucket_size, max_graphs, prefix_cache, ranks,
-        exportable=ranks == 1 and not config, measuring=bool(config and config.measuring),
-    )  # fmt: skip
+        graphs,
+        bucket_size,
+        max_graphs,
+        prefix_cache,
+        ranks,
+        exportable=ranks == 1 and not config,
+        measuring=bool(config and config.measuring),
+    )
     place = backends.choose(device)
     backend = backends.of(place)
     dtype = backend.default_dtype if dtype is None else dtype

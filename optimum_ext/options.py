@@ -1,4 +1,4 @@
-"""The settings of `patch` and `optimize`, checked once."""
+"""The settings of `patch`, `optimize` and the commands."""
 
 from dataclasses import dataclass
 from numbers import Integral
@@ -8,6 +8,16 @@ from .errors import OptimumExtError
 
 GRAPH_MODES = ("auto", "capture", "compile", "off")
 MAX_GRAPHS = 64
+SCHEDULERS = {  # the commands' name: diffusers' class
+    "default": None,
+    "ddim": "DDIMScheduler",
+    "pndm": "PNDMScheduler",
+    "euler_discrete": "EulerDiscreteScheduler",
+    "euler_ancestral_discrete": "EulerAncestralDiscreteScheduler",
+    "heun_discrete": "HeunDiscreteScheduler",
+    "dpm_solver": "DPMSolverMultistepScheduler",
+    "flow_match_euler_discrete": "FlowMatchEulerDiscreteScheduler",
+}
 
 
 def check_positive(name: str, value: Any) -> None:

@@ -106,9 +106,17 @@ class Backend:
         return mask.clamp(min=low).masked_fill(barred, 2 * low).to(dtype), ~barred.all(-1, keepdim=True)
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: float | None,
-        softmax_mode: str = "None", recompute: bool | None = None,
-    ) -> Tensor:  # fmt: skip
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        dropout: float,
+        causal: bool,
+        scale: float | None,
+        softmax_mode: str = "None",
+        recompute: bool | None = None,
+    ) -> Tensor:
         """[B, H, L, D] queries over [B, Hkv, S, D] keys. `causal` comes only with L == S and no mask."""
         grouped = q.shape[1] != k.shape[1]
         if grouped and q.shape[2] == 1 and (mask is None or mask.shape[1] == 1):

@@ -57,9 +57,17 @@ class Cpu(Backend):
         return dtype if native else torch.float32
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: float | None,
-        softmax_mode: str = "None", recompute: bool | None = None,
-    ) -> Tensor:  # fmt: skip
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        dropout: float,
+        causal: bool,
+        scale: float | None,
+        softmax_mode: str = "None",
+        recompute: bool | None = None,
+    ) -> Tensor:
         wide = self.compute_dtype(q.dtype)
         if wide == q.dtype:
             return super().attention(q, k, v, mask, dropout, causal, scale)

@@ -25,9 +25,17 @@ class Cuda(Backend):
         return "CUDA graphs" if graphs == "capture" else super().mode(graphs)
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: float | None,
-        softmax_mode: str = "None", recompute: bool | None = None,
-    ) -> Tensor:  # fmt: skip
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        dropout: float,
+        causal: bool,
+        scale: float | None,
+        softmax_mode: str = "None",
+        recompute: bool | None = None,
+    ) -> Tensor:
         if q.shape[2] == 1:  # cuDNN plans each new length afresh, and a growing cache has a new one at every step
             return super().attention(q, k, v, mask, dropout, causal, scale)
         if q.shape[1] != k.shape[1] and (mask is not None or q.dtype == torch.float32):

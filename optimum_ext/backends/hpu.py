@@ -83,9 +83,17 @@ class Hpu(Backend):
         return self.finite_mask(mask, query.dtype)
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: float | None,
-        softmax_mode: str = "None", recompute: bool | None = None,
-    ) -> Tensor:  # fmt: skip
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        dropout: float,
+        causal: bool,
+        scale: float | None,
+        softmax_mode: str = "None",
+        recompute: bool | None = None,
+    ) -> Tensor:
         from habana_frameworks.torch.hpex.kernels import FusedSDPA
 
         return FusedSDPA.apply(q, k, v, mask, dropout, causal, scale, softmax_mode, recompute)

@@ -46,9 +46,17 @@ class Npu(Backend):
         return mask | ~open_rows, open_rows
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: float | None,
-        softmax_mode: str = "None", recompute: bool | None = None,
-    ) -> Tensor:  # fmt: skip
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        dropout: float,
+        causal: bool,
+        scale: float | None,
+        softmax_mode: str = "None",
+        recompute: bool | None = None,
+    ) -> Tensor:
         import torch_npu
 
         batch, heads, length, size = q.shape
@@ -62,6 +70,14 @@ class Npu(Backend):
             lowest = 2 * masked_value(q.dtype)
             bias = (mask.float() / scale).clamp(min=lowest).to(q.dtype).expand(batch, heads, length, -1).contiguous()
         return torch_npu.npu_fusion_attention(
-            q, k, v, heads, "BNSD", pse=bias, atten_mask=barred, scale=scale, keep_prob=1 - dropout,
+            q,
+            k,
+            v,
+            heads,
+            "BNSD",
+            pse=bias,
+            atten_mask=barred,
+            scale=scale,
+            keep_prob=1 - dropout,
             sparse_mode=_TOP_LEFT_CAUSAL if causal else 0,
-        )[0]  # fmt: skip
+        )[0]

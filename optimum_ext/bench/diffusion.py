@@ -27,7 +27,7 @@ def _generate(pipe: Any, **options: Any) -> torch.Tensor:
 
 
 def _image(setup: Setup, xl: bool, side_pixels: int, target: float) -> Workload:
-    """A whole pipeline call: text encoder, guided DDIM steps and the VAE. A CPU makes a smaller image, in fewer steps."""
+    """A whole pipeline call: text encoder, guided DDIM steps and the VAE. A CPU gets less work."""
     pixels, steps, target = (256, 4, 1.0) if setup.on_cpu else (side_pixels, 20, target)
     row = f"{pixels} px, {steps} steps"
 

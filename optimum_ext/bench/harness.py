@@ -13,8 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import backends
+from ..backends.base import Backend
 from ..doctor.samples import error
 from ..errors import OptimumExtError
+from ..training.config import TrainingConfig
 
 
 @dataclass
@@ -23,22 +25,26 @@ class Setup:
     model: str | None = None  # the user's own, in place of the workload's
     repeats: int = 3
     compiled_stock: bool = False
-    training_flags: Any = None  # reads the flags of `train`, so that its defaults are the ones timed
+    training: TrainingConfig | None = None  # the defaults of `train lora-sdxl`, so that those are timed
 
     @property
     def device(self) -> torch.device:
         return backends.choose(self.options["device"])
 
     @property
+    def backend(self) -> Backend:
+        return backends.of(self.device)
+
+    @property
     def on_cpu(self) -> bool:
-        return not backends.of(self.device).accelerator
+        return not self.backend.accelerator
 
     @property
     def dtype(self) -> torch.dtype:
         return self.options["dtype"]
 
     def clock(self) -> float:
-        backends.of(self.device).synchronize()
+        self.backend.synchronize()
         return time.perf_counter()
 
 
@@ -112,7 +118,7 @@ def _check(name: str, ours: Tensor, stock: Tensor, setup: Setup, given: float | 
 
 
 def measure(name: str, workload: Workload, setup: Setup) -> list[dict[str, Any]]:
-    backend = backends.of(setup.device)
+    backend = setup.backend
     sides = ["ours", "stock", *(["compiled"] if setup.compiled_stock and workload.compilable else [])]
     runs, first, peaks, counter = {}, {}, {}, Arithmetic()
 

@@ -1,8 +1,8 @@
 """The training workload."""
 
-import argparse
 import contextlib
 import copy
+import dataclasses
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -38,10 +38,16 @@ def train(setup: Setup) -> Workload:
     pixels = 256 if setup.on_cpu else 1024
     row, cleanup = f"SDXL LoRA at {pixels} px, a step", contextlib.ExitStack()
     folder = cleanup.enter_context(tempfile.TemporaryDirectory())
-    flags = ["lora-sdxl", "--pretrained_model_name_or_path", "", "--instance_prompt", "a cat"]
-    flags += ["--bf16"] if setup.dtype == torch.bfloat16 else []
-    flags += ["--resolution", str(pixels), "--train_batch_size", "1", "--report_to", "none", "--output_dir", folder]
-    args: argparse.Namespace = setup.training_flags(flags)
+    assert setup.training is not None
+    precision = "bf16" if setup.dtype == torch.bfloat16 else "no"
+    config = dataclasses.replace(
+        setup.training,
+        mixed_precision=precision,
+        resolution=pixels,
+        train_batch_size=1,
+        report_to="none",
+        output_dir=folder,
+    )
     samples = data.from_folder(str(SAMPLE_IMAGE.parent), "a cat")
     store.check_images(samples)
     if setup.model:
@@ -54,13 +60,13 @@ def train(setup: Setup) -> Workload:
         # The sides share their frozen weights on the host, where two copies of SDXL would take 28 GB.
         shared = {id(weight): torch.nn.Parameter(weight.data) for model in models for weight in model.parameters()}
         pipe = copy.deepcopy(loaded, shared)
-        recipe = Sdxl(pipe, args, setup.device)
+        recipe = Sdxl(pipe, config, setup.device)
         recipe.place_models()
         stream = (Stream if side == "ours" else Uncached)(recipe, store.Store(Path(folder)), samples, [], seed=0)
         if side == "ours":
             patches.patch(pipe, PatchOptions(flash_attention_recompute=True))
             stream.encode_all()
-        accelerator = cleanup.enter_context(accelerator_for(args, setup.device, setup.on_cpu))
+        accelerator = cleanup.enter_context(accelerator_for(config, setup.device, setup.on_cpu))
         trainer = Trainer(recipe, stream, accelerator, _STEPS)
 
         def run() -> Sample:

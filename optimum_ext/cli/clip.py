@@ -31,4 +31,4 @@ def run(args: Namespace) -> int:
     flags.settle_mode(args)
     from ..tasks import zero_shot
 
-    return zero_shot.run(args)
+    return zero_shot.run(flags.to_config(zero_shot.ZeroShotConfig, args))

@@ -1,12 +1,18 @@
-"""The flags that the commands share, and what they mean to `optimize`."""
+"""The flags that the commands share."""
 
+import dataclasses
 import os
 from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..errors import OptimumExtError
 from ..options import GRAPH_MODES
 from ..parallel import launch
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+Config = TypeVar("Config", bound="DataclassInstance")
 
 
 def natural(text: str) -> int:
@@ -62,15 +68,6 @@ def add_device_flags(parser: ArgumentParser, graphs: bool = True) -> None:
     add("--flash_attention_fast_softmax", action="store_true", help="FusedSDPA's cheaper, coarser softmax (Gaudi)")
 
 
-def set_precision(args: Namespace) -> None:
-    import torch
-
-    if args.sdp_on_bf16:
-        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # despite its home, it holds on every device
-    if getattr(args, "allow_tf32", False):
-        torch.set_float32_matmul_precision("high")
-
-
 def settle_mode(args: Namespace, fp8: bool = False, sharding: bool = True) -> None:
     """Resolve `args.graphs` and set Gaudi's mode to suit. Must run before torch is imported."""
     asked = {args.graphs, "capture" if args.use_hpu_graphs else None, "compile" if args.torch_compile else None}
@@ -89,31 +86,6 @@ def settle_mode(args: Namespace, fp8: bool = False, sharding: bool = True) -> No
         os.environ.setdefault(name, value)
 
 
-def optimize_options(args: Namespace) -> dict[str, Any]:
-    """The keywords for `optimize`. Refuses an absent device or an impossible mode before any model is loaded."""
-    import torch
-
-    from .. import backends
-
-    mode = backends.of(backends.choose(args.device)).graph_mode(args.graphs)
-    set_precision(args)
-    return {
-        "device": args.device,
-        "dtype": torch.bfloat16 if args.bf16 else torch.float32,
-        "graphs": mode,
-        "use_flash_attention": not args.no_flash_attention,
-        "flash_attention_recompute": args.flash_attention_recompute,
-        "flash_attention_fast_softmax": args.flash_attention_fast_softmax,
-    }
-
-
-def describe_device(report: Any, backend: Any) -> str:
-    lines = {"device": f"{report.device} ({backend.card()}), {report.dtype}", "mode": report.mode}
-    if report.ranks > 1:
-        lines["ranks"] = f"{report.ranks}, sharing {len(report.sharded)} modules"
-    if report.fp8 != "off":
-        outcome = "measured" if report.fp8 == "measuring" else "quantized"
-        lines["FP8"] = f"{len(report.quantized)} layers {outcome}, {len(report.not_quantized)} left"
-    lines["graphs"] = f"{report.graphs_built} built, {report.replays} replays"
-    lines["peak memory"] = f"{backend.peak_memory() / 2**30:.2f} GiB"
-    return "\n".join(f"{label + ':':<15}{text}" for label, text in lines.items())
+def to_config(kind: type[Config], args: Namespace) -> Config:
+    """The dataclass whose fields are the flags of the same names."""
+    return kind(**{field.name: getattr(args, field.name) for field in dataclasses.fields(kind)})

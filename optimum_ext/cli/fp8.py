@@ -37,4 +37,4 @@ def run(args: Namespace) -> None:
     else:
         from ..tasks import fp8_check
 
-        fp8_check.run(args, found)
+        fp8_check.run(flags.to_config(fp8_check.Fp8CheckConfig, args), found)

@@ -68,4 +68,4 @@ def run(args: Namespace) -> int | None:
     flags.settle_mode(args, sharding=not args.output_file or "CROSS_RANK" in os.environ)
     from ..tasks import image_to_text, job
 
-    return (job if args.output_file else image_to_text).run(args)
+    return (job if args.output_file else image_to_text).run(flags.to_config(image_to_text.ImageToTextConfig, args))

@@ -5,19 +5,10 @@ import tempfile
 from argparse import ArgumentParser, Namespace
 
 from ..errors import OptimumExtError, warn
+from ..options import SCHEDULERS
 from . import flags
 from .flags import natural, positive
 
-SCHEDULERS = {
-    "default": None,
-    "ddim": "DDIMScheduler",
-    "pndm": "PNDMScheduler",
-    "euler_discrete": "EulerDiscreteScheduler",
-    "euler_ancestral_discrete": "EulerAncestralDiscreteScheduler",
-    "heun_discrete": "HeunDiscreteScheduler",
-    "dpm_solver": "DPMSolverMultistepScheduler",
-    "flow_match_euler_discrete": "FlowMatchEulerDiscreteScheduler",
-}
 _QUANT_MODES = {"disable": None, "measure": "maxabs_measure", "quantize": "maxabs_quant", "quantize-mixed": None}
 
 
@@ -99,13 +90,12 @@ def run(args: Namespace) -> None:
     if args.output_type == "np":
         warn("--output_type np saves no images.")
     args.device = "hpu" if args.use_habana else args.device
-    args.quant_config = args.quant_mode != "disable" and (
-        os.environ.get("QUANT_CONFIG") or _QUANT_MODES.get(args.quant_mode)
-    )
+    named = os.environ.get("QUANT_CONFIG") or _QUANT_MODES.get(args.quant_mode)
+    args.quant_config = None if args.quant_mode == "disable" else named
     flags.settle_mode(args, fp8=bool(args.quant_config), sharding=not args.distributed)
     with tempfile.TemporaryDirectory(prefix="optimum-ext-recipes-") as recipes:
         if args.graph_dir:
             os.environ.setdefault("PT_HPU_RECIPE_CACHE_CONFIG", f"{recipes},false,8192")
         from ..tasks import text_to_image
 
-        text_to_image.run(args)
+        text_to_image.run(flags.to_config(text_to_image.TextToImageConfig, args))

@@ -5,9 +5,10 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import Any
 
 from ..errors import OptimumExtError, warn
+from ..options import SCHEDULERS
+from ..training.config import TrainingConfig
 from . import flags
 from .flags import natural, positive
-from .text_to_image import SCHEDULERS
 
 NO = object()  # this recipe has no such flag
 RECIPES = {
@@ -160,7 +161,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         )
 
 
-def settle(args: Namespace) -> Namespace:
+def settle(args: Namespace) -> TrainingConfig:
     if args.optimizer.lower() != "adamw":
         raise OptimumExtError(f"--optimizer {args.optimizer} is not supported. Use AdamW.")
     if args.bf16 and args.mixed_precision not in (None, "bf16"):
@@ -173,18 +174,19 @@ def settle(args: Namespace) -> Namespace:
         warn("--gaudi_config_name has no effect. Use --mixed_precision.")
     args.mixed_precision = "bf16" if args.bf16 else args.mixed_precision or "no"
     args.scheduler = SCHEDULERS.get(args.scheduler)
-    return args
+    return flags.to_config(TrainingConfig, args)
 
 
-def parse(words: list[str]) -> Namespace:
+def parse(words: list[str]) -> TrainingConfig:
     parser = ArgumentParser()
     add_arguments(parser)
     return settle(parser.parse_args(words))
 
 
 def run(args: Namespace) -> None:
-    settle(args)
+    config = settle(args)
+    from ..tasks.device import set_precision
     from ..training import loop, sana, sdxl
 
-    flags.set_precision(args)
-    loop.train(sana.Sana if args.recipe == "lora-sana" else sdxl.Sdxl, args)
+    set_precision(args.sdp_on_bf16, args.allow_tf32)
+    loop.train(sana.Sana if args.recipe == "lora-sana" else sdxl.Sdxl, config)

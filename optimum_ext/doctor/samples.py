@@ -16,14 +16,26 @@ IMAGE_TOKEN, PAD, VOCABULARY = 100, 0, 101
 TILE = 16
 PINPOINTS = [[16, 32], [32, 16], [32, 32], [48, 16], [16, 48]]
 VISION = {
-    "hidden_size": 32, "intermediate_size": 37, "num_hidden_layers": 3, "num_attention_heads": 4, "image_size": TILE,
+    "hidden_size": 32,
+    "intermediate_size": 37,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "image_size": TILE,
     "patch_size": 4,
-}  # fmt: skip
+}
 TEXT = {
-    "vocab_size": VOCABULARY, "hidden_size": 48, "intermediate_size": 70, "num_hidden_layers": 2,
-    "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 6, "max_position_embeddings": 2048,
-    "pad_token_id": PAD, "bos_token_id": 1, "eos_token_id": 2,
-}  # fmt: skip
+    "vocab_size": VOCABULARY,
+    "hidden_size": 48,
+    "intermediate_size": 70,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 6,
+    "max_position_embeddings": 2048,
+    "pad_token_id": PAD,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
 VLMS = ("llava", "llava_next", "llava_onevision", "idefics3", "smolvlm")
 
 
@@ -116,11 +128,15 @@ def _images(model: Module, rows: list[list[tuple[int, int]]], generator: Any) ->
 
 def unet(**changes: Any) -> Module:
     settings = {
-        "sample_size": 8, "block_out_channels": (16, 40), "layers_per_block": 1, "norm_num_groups": 8,
-        "attention_head_dim": (2, 5), "cross_attention_dim": 48,
+        "sample_size": 8,
+        "block_out_channels": (16, 40),
+        "layers_per_block": 1,
+        "norm_num_groups": 8,
+        "attention_head_dim": (2, 5),
+        "cross_attention_dim": 48,
         "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D"),
         "up_block_types": ("CrossAttnUpBlock2D", "UpBlock2D"),
-    }  # fmt: skip
+    }
     return randomized(D.UNet2DConditionModel(**{**settings, **changes}))
 
 
@@ -131,10 +147,18 @@ def vae() -> Module:
 
 def sana(**changes: Any) -> Module:
     settings = {
-        "in_channels": 4, "out_channels": 4, "num_attention_heads": 3, "attention_head_dim": 8, "num_layers": 2,
-        "num_cross_attention_heads": 2, "cross_attention_head_dim": 12, "cross_attention_dim": 24,
-        "caption_channels": 48, "sample_size": 32, "qk_norm": "rms_norm_across_heads",
-    }  # fmt: skip
+        "in_channels": 4,
+        "out_channels": 4,
+        "num_attention_heads": 3,
+        "attention_head_dim": 8,
+        "num_layers": 2,
+        "num_cross_attention_heads": 2,
+        "cross_attention_head_dim": 12,
+        "cross_attention_dim": 24,
+        "caption_channels": 48,
+        "sample_size": 32,
+        "qk_norm": "rms_norm_across_heads",
+    }
     return randomized(D.SanaTransformer2DModel(**{**settings, **changes}))
 
 

@@ -32,10 +32,22 @@ _LOOP_KEYWORDS = (
 )
 # optimum-habana's other keywords. Each names something that `optimize` settles, or that changes no answer.
 _SETTLED_KEYWORDS = (
-    "lazy_mode", "hpu_graphs", "static_shapes", "bucket_internal", "reuse_cache", "reduce_recompile", "trim_logits",
-    "logits_bf16", "attn_softmax_bf16", "flash_attention_causal_mask", "valid_sequence_lengths", "use_flex_attention",
-    "use_fused_rope", "attn_batch_split", "decode_attn_batch_split",
-)  # fmt: skip
+    "lazy_mode",
+    "hpu_graphs",
+    "static_shapes",
+    "bucket_internal",
+    "reuse_cache",
+    "reduce_recompile",
+    "trim_logits",
+    "logits_bf16",
+    "attn_softmax_bf16",
+    "flash_attention_causal_mask",
+    "valid_sequence_lengths",
+    "use_flex_attention",
+    "use_fused_rope",
+    "attn_batch_split",
+    "decode_attn_batch_split",
+)
 
 
 class Generating(Engine):

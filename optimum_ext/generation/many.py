@@ -19,9 +19,12 @@ Answer = tuple[int, Tensor]
 
 
 def generate_many(
-    model: Module, requests: Iterable[Mapping[str, Any]], size: int, options: dict[str, Any],
+    model: Module,
+    requests: Iterable[Mapping[str, Any]],
+    size: int,
+    options: dict[str, Any],
     on_error: Callable[[int, OptimumExtError], None] | None = None,
-) -> Iterator[Answer]:  # fmt: skip
+) -> Iterator[Answer]:
     """Without `on_error`, a bad request raises once the requests before it have been answered."""
     check_positive("batch_size", size)
     state = record.find(model)
@@ -34,9 +37,13 @@ def generate_many(
 
 class _Run:
     def __init__(
-        self, engine: Generating, requests: Iterable[Mapping[str, Any]], size: int, options: dict[str, Any],
+        self,
+        engine: Generating,
+        requests: Iterable[Mapping[str, Any]],
+        size: int,
+        options: dict[str, Any],
         on_error: Callable[[int, OptimumExtError], None] | None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         self.engine, self.options, self.on_error = engine, options, on_error
         self.extras = take_habana_keywords(engine.model, options)
         self.size = 1 if engine.options.measuring else size  # an empty row would be measured too

@@ -16,8 +16,13 @@ from .images import Image
 
 INPUTS = ("input_ids", "attention_mask", "pixel_values", "pixel_attention_mask", "image_sizes", "batch_num_images")
 _UNCOVERED_SETTINGS = (
-    "return_dict_in_generate", "max_time", "stop_strings", "token_healing", "output_attentions", "output_hidden_states",
-)  # fmt: skip
+    "return_dict_in_generate",
+    "max_time",
+    "stop_strings",
+    "token_healing",
+    "output_attentions",
+    "output_hidden_states",
+)
 # Stock's logits processors that `sampling.choose` stands in for, with the attribute that each contributes.
 _PROCESSORS = {
     "RepetitionPenaltyLogitsProcessor": "penalty",
@@ -135,9 +140,13 @@ def _lengths(config: Any, width: int, named_max_length: bool) -> tuple[int, int]
 def _sampling(model: Module, config: Any, ids: Tensor, mask: Tensor) -> tuple[dict[str, Any], list[int]]:
     """Read the settings off the processors that stock would use, and how many leading ids the penalty ignores."""
     processors = model._get_logits_processor(
-        generation_config=config, input_ids_seq_length=ids.shape[1], encoder_input_ids=ids,
-        logits_processor=LogitsProcessorList(), device="cpu", model_kwargs={"attention_mask": mask},
-    )  # fmt: skip
+        generation_config=config,
+        input_ids_seq_length=ids.shape[1],
+        encoder_input_ids=ids,
+        logits_processor=LogitsProcessorList(),
+        device="cpu",
+        model_kwargs={"attention_mask": mask},
+    )
     sampling: dict[str, Any] = {"do_sample": bool(config.do_sample)}
     ignored = [0] * len(ids)
     for processor in processors:

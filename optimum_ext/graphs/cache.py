@@ -163,9 +163,14 @@ class GraphCache:
         self.drop(lambda graph: state in graph.states)
 
     def run(
-        self, function: Callable[..., Any], *arguments: Any, states: tuple[State, ...] = (), light: bool = False,
-        eager: bool = False, to_host: bool = False,
-    ) -> Any:  # fmt: skip
+        self,
+        function: Callable[..., Any],
+        *arguments: Any,
+        states: tuple[State, ...] = (),
+        light: bool = False,
+        eager: bool = False,
+        to_host: bool = False,
+    ) -> Any:
         """Call `function(*state tensors, *arguments)` through a graph. Arguments may be on the host.
 
         A `light` function is worth capturing but not compiling. The results are the caller's own.

@@ -16,9 +16,15 @@ from ..patches import record
 _PLAIN = frozenset([bool, int, str, type(None)])
 _PRIVATE_SETTINGS = ("_active_adapter", "_disable_adapters", "_chunk_size")
 _TRUSTED = (
-    "optimum_ext.", "transformers.", "diffusers.models.", "torch.", "peft.", "deepspeed.", "neural_compressor.",
+    "optimum_ext.",
+    "transformers.",
+    "diffusers.models.",
+    "torch.",
+    "peft.",
+    "deepspeed.",
+    "neural_compressor.",
     "habana_frameworks.",
-)  # fmt: skip
+)
 _ADAPTER = "lora_"
 _CONFIG_SETTINGS = ("sliding_window", "vision_feature_layer", "vision_feature_select_strategy", "output_hidden_states")
 _TABLES = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")

@@ -46,8 +46,9 @@ class Prompter:
         if self.tokenizer.bos_token and texts[0].startswith(self.tokenizer.bos_token):
             options["add_special_tokens"] = False
         try:
-            images = images if any(images) else None
-            inputs = dict(self.processor(text=texts, images=images, **{**options, **self.options}))
+            inputs = dict(
+                self.processor(text=texts, images=images if any(images) else None, **{**options, **self.options})
+            )
         except (ValueError, TypeError, KeyError, ZeroDivisionError) as error:
             raise OptimumExtError(f"The model's processor refuses this input: {error}") from error
         length = inputs["input_ids"].shape[1]

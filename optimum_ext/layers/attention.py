@@ -14,9 +14,18 @@ class DeviceKernel:
 
     @staticmethod
     def apply(
-        q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: float | None,
-        softmax_mode: str, recompute: bool | None, valid_seq_len: None = None, seq_padding_type: str = "None",
-    ) -> Tensor:  # fmt: skip
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        dropout: float,
+        causal: bool,
+        scale: float | None,
+        softmax_mode: str,
+        recompute: bool | None,
+        valid_seq_len: None = None,
+        seq_padding_type: str = "None",
+    ) -> Tensor:
         return backends.of(q.device).attention(q, k, v, mask, dropout, causal, scale, softmax_mode, recompute)
 
 
@@ -26,9 +35,17 @@ class ModuleFusedSDPA(nn.Module):
         self._hpu_kernel_fsdpa = DeviceKernel
 
     def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
-        is_causal: bool = False, scale: float | None = None, softmax_mode: str = "None", recompute: bool | None = None,
-    ) -> Tensor:  # fmt: skip
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        softmax_mode: str = "None",
+        recompute: bool | None = None,
+    ) -> Tensor:
         return self._hpu_kernel_fsdpa.apply(q, k, v, attn_mask, dropout_p, is_causal, scale, softmax_mode, recompute)
 
 
@@ -55,9 +72,18 @@ def split_heads(states: Tensor, head_size: int) -> Tensor:
 
 
 def attend(
-    module: Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *, causal: bool = False,
-    scale: float | None = None, dropout: float = 0.0, weights: bool = False, plain_mask: bool = False,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    module: Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    weights: bool = False,
+    plain_mask: bool = False,
+) -> tuple[Tensor, Tensor | None]:
     """Attend from [B, H, L, D] to [B, Hkv, S, D]. Returns [B, L, H * D], and the weights if asked.
 
     As in transformers, `causal` applies only with no mask, since a mask already holds the triangle.
@@ -90,9 +116,15 @@ def attend(
 
 
 def _unfused(
-    module: Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None,
+    module: Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float | None,
     dropout: float,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+) -> tuple[Tensor, Tensor]:
     batch, heads, length, size = q.shape
     if causal:
         mask = torch.ones(length, k.shape[2], dtype=torch.bool, device=q.device).tril()

@@ -12,9 +12,12 @@ from ..patches.rule import Rule, Shard, foreign_masks
 
 
 def attention(
-    self: Module, hidden_states: Tensor, attention_mask: Tensor | None = None,
-    causal_attention_mask: Tensor | None = None, **kwargs: Any,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    self: Module,
+    hidden_states: Tensor,
+    attention_mask: Tensor | None = None,
+    causal_attention_mask: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
     mask = attention_mask
     if causal_attention_mask is not None:  # transformers 4 passes CLIP's triangle apart from the padding
         mask = causal_attention_mask if mask is None else mask + causal_attention_mask
@@ -22,12 +25,16 @@ def attention(
         return stock(self, "forward")(hidden_states, mask, **kwargs)
     q, k, v = (split_heads(part(hidden_states), self.head_dim) for part in (self.q_proj, self.k_proj, self.v_proj))
     output, weights = attend(
-        self, q, k, v, mask,
+        self,
+        q,
+        k,
+        v,
+        mask,
         causal=kwargs.get("is_causal", False),
         scale=self.scale,
         dropout=self.dropout if self.training else 0.0,
         weights=compat.wants_attention_weights(self, kwargs),
-    )  # fmt: skip
+    )
     return self.out_proj(output), weights
 
 

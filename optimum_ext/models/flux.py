@@ -20,9 +20,13 @@ def obstacle(attention: Module) -> str | None:
 
 
 def attention(
-    self: Module, hidden_states: Tensor, encoder_hidden_states: Tensor | None = None,
-    attention_mask: Tensor | None = None, image_rotary_emb: tuple[Tensor, Tensor] | None = None, **kwargs: Any,
-) -> Any:  # fmt: skip
+    self: Module,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor | None = None,
+    attention_mask: Tensor | None = None,
+    image_rotary_emb: tuple[Tensor, Tensor] | None = None,
+    **kwargs: Any,
+) -> Any:
     if obstacle(self):
         return stock(self, "forward")(hidden_states, encoder_hidden_states, attention_mask, image_rotary_emb, **kwargs)
     from diffusers.models.embeddings import apply_rotary_emb

@@ -19,9 +19,13 @@ def _kernels(module: Module, tensor: Tensor) -> backends.Backend:
 
 
 def attention(
-    self: Module, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor],
-    attention_mask: Tensor | None = None, static_step: Any = None, **kwargs: Any,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    self: Module,
+    hidden_states: Tensor,
+    position_embeddings: tuple[Tensor, Tensor],
+    attention_mask: Tensor | None = None,
+    static_step: Any = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
     """`static_step` comes from static generation, through the stock layer, and supplies the cache and the mask."""
     if static_step is None and foreign_masks(self):
         return stock(self, "forward")(hidden_states, position_embeddings, attention_mask, **kwargs)
@@ -33,12 +37,16 @@ def attention(
     else:
         k, v = compat.update_cache(k, v, self.layer_idx, position_embeddings, kwargs)
         output, weights = attend(
-            self, q, k, v, attention_mask,
+            self,
+            q,
+            k,
+            v,
+            attention_mask,
             causal=kwargs.get("is_causal") is not False,
             scale=self.scaling,
             dropout=self.attention_dropout if self.training else 0.0,
             weights=compat.wants_attention_weights(self, kwargs),
-        )  # fmt: skip
+        )
     return self.o_proj(output), weights
 
 

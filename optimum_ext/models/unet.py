@@ -45,9 +45,12 @@ def keys_and_values(layer: Module, source: Tensor, cross: bool) -> tuple[Tensor,
 
 
 def attention(
-    self: Module, hidden_states: Tensor, encoder_hidden_states: Any = None, attention_mask: Tensor | None = None,
+    self: Module,
+    hidden_states: Tensor,
+    encoder_hidden_states: Any = None,
+    attention_mask: Tensor | None = None,
     **kwargs: Any,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     name, text, images = processor_name(self), encoder_hidden_states, None
     if isinstance(text, tuple):
         text, images = text

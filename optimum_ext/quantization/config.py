@@ -12,9 +12,15 @@ from ..io import files
 
 SHIPPED = Path(__file__).parent.parent / "data" / "quantization_config"
 _SWITCHES = (
-    "ignore_modules_wo_measures", "recalc_scales", "use_qdq", "fake_quant", "dynamic_quantization", "measure_on_hpu",
-    "seperate_measure_files", "row_parallel_linear_allreduce_quantization",
-)  # fmt: skip
+    "ignore_modules_wo_measures",
+    "recalc_scales",
+    "use_qdq",
+    "fake_quant",
+    "dynamic_quantization",
+    "measure_on_hpu",
+    "seperate_measure_files",
+    "row_parallel_linear_allreduce_quantization",
+)
 _CHOICES = {
     "mode": ("MEASURE", "QUANTIZE"),
     "method": ("HOOKS",),

@@ -5,7 +5,6 @@ import copy
 import itertools
 import threading
 import time
-from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,44 +14,46 @@ import transformers
 from tqdm import tqdm
 
 from .. import api, backends
-from ..cli import flags
 from ..errors import OptimumExtError
 from ..generation.many import generate_many
 from ..io import files, prefetch
 from ..io.images import SAMPLE_IMAGE, expand_folders, load_image
 from ..parallel import group
 from . import image_to_text, job_files
+from .device import describe_device
+from .image_to_text import ImageToTextConfig
 from .job_files import Answers, Row
 
 
-def run(args: Namespace) -> int:
-    options = flags.optimize_options(args)
-    sources = [] if args.input_file else expand_folders(args.image_path or [str(SAMPLE_IMAGE)])
-    next(job_files.rows(args.input_file, sources), None)  # an unreadable input is refused before any output is made
-    group.join(backends.choose(args.device))
-    settings = (args.prompt, args.max_new_tokens, args.processor_kwargs, args.do_sample, args.ignore_eos)
-    name = Path(args.model_name_or_path)
+def run(config: ImageToTextConfig) -> int:
+    assert config.output_file is not None
+    options = config.optimize_options()
+    sources = [] if config.input_file else expand_folders(config.image_path or [str(SAMPLE_IMAGE)])
+    next(job_files.rows(config.input_file, sources), None)  # an unreadable input is refused before any output is made
+    group.join(backends.choose(config.device))
+    settings = (config.prompt, config.max_new_tokens, config.processor_kwargs, config.do_sample, config.ignore_eos)
+    name = Path(config.model_name_or_path)
     job = job_files.digest(str(name.resolve() if name.is_dir() else name), *settings)
-    with contextlib.closing(Answers(Path(args.output_file), job)) as answers:
+    with contextlib.closing(Answers(Path(config.output_file), job)) as answers:
         done = group.gather(answers.claim() if group.rank() == 0 else None)[0]
         sharded = group.under_deepspeed()
 
         def pending() -> Iterator[Row]:
-            rows = (row for row in job_files.rows(args.input_file, sources) if row.key not in done)
+            rows = (row for row in job_files.rows(config.input_file, sources) if row.key not in done)
             return rows if sharded else itertools.islice(rows, group.rank(), None, group.size())
 
         total = sum(1 for _ in pending())
         if not any(group.gather(total)):
             if group.rank() == 0:
-                print(f"Nothing is left to do: {args.output_file} holds {len(done)} row(s).")
+                print(f"Nothing is left to do: {config.output_file} holds {len(done)} row(s).")
             return 0
-        prompter = image_to_text.load_prompter(args)
-        model = image_to_text.optimized_model(args, tensor_parallel=sharded, **options)
-        transformers.set_seed(args.seed)
+        prompter = image_to_text.load_prompter(config)
+        model = image_to_text.optimized_model(config, tensor_parallel=sharded, **options)
+        transformers.set_seed(config.seed)
         started = time.perf_counter()
         with tqdm(total=total, unit="row", disable=group.rank() != 0) as bar:
             counts = _answer(
-                model, prompter, pending(), args, answers if group.rank() == 0 or not sharded else None, bar
+                model, prompter, pending(), config, answers if group.rank() == 0 or not sharded else None, bar
             )
         counts = counts if sharded else sum(group.gather(counts), Counter())
     throughput = counts["tokens"] / (time.perf_counter() - started)
@@ -61,20 +62,20 @@ def run(args: Namespace) -> int:
         api.finish_measurement(model)
     if group.rank() != 0:
         return 0
-    if args.output_dir:
+    if config.output_dir:
         results = {
             "throughput": throughput,
-            "output": args.output_file,
+            "output": config.output_file,
             "format_version": image_to_text.RESULTS_VERSION,
         }
-        files.write_json(f"{args.output_dir}/results.json", results)
-    print(f"{args.output_file}: {counts['answered']} answered, {counts['failed']} failed, {len(done)} done before")
-    print(f"\n{flags.describe_device(report, backends.of(model.device))}\ntokens/s:      {throughput:.2f}")
+        files.write_json(f"{config.output_dir}/results.json", results)
+    print(f"{config.output_file}: {counts['answered']} answered, {counts['failed']} failed, {len(done)} done before")
+    print(f"\n{describe_device(report, backends.of(model.device))}\ntokens/s:      {throughput:.2f}")
     return int(not counts["answered"] and not done)
 
 
 def _answer(
-    model: Any, prompter: Any, rows: Iterator[Row], args: Namespace, answers: Answers | None, bar: tqdm
+    model: Any, prompter: Any, rows: Iterator[Row], config: ImageToTextConfig, answers: Answers | None, bar: tqdm
 ) -> Counter[str]:
     counts: Counter[str] = Counter()
     in_flight: dict[int, Row] = {}
@@ -85,7 +86,10 @@ def _answer(
             raise OptimumExtError(row.fault)
         if not hasattr(local, "prompter"):  # a tokenizer is not safe to share between threads
             local.prompter = copy.deepcopy(prompter)
-        limit, prompt = row.fields.get("max_new_tokens") or args.max_new_tokens, row.fields.get("prompt") or args.prompt
+        limit, prompt = (
+            row.fields.get("max_new_tokens") or config.max_new_tokens,
+            row.fields.get("prompt") or config.prompt,
+        )
         return {
             **local.prompter.encode([prompt], [list(map(load_image, row.images))], limit),
             "max_new_tokens": limit,
@@ -98,7 +102,7 @@ def _answer(
         bar.update()
 
     def requests() -> Iterator[dict[str, Any]]:
-        for row, future in prefetch.ahead(prepare, rows, args.batch_size):
+        for row, future in prefetch.ahead(prepare, rows, config.batch_size):
             try:
                 inputs = future.result()
             except OptimumExtError as error:
@@ -111,7 +115,7 @@ def _answer(
         write(in_flight.pop(index), error=str(error))
 
     for index, tokens in generate_many(
-        model, requests(), args.batch_size, image_to_text.generate_options(args), refused
+        model, requests(), config.batch_size, image_to_text.generate_options(config), refused
     ):
         write(in_flight.pop(index), answer=prompter.decode(tokens).strip(), tokens=len(tokens))
     return counts

@@ -1,6 +1,6 @@
 """The stock pipeline that `text-to-image`'s flags ask for, and the keywords to call it with."""
 
-from argparse import Namespace
+from dataclasses import dataclass
 from typing import Any
 
 import diffusers
@@ -8,48 +8,73 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ..cli.text_to_image import SCHEDULERS
 from ..compat import accepts
 from ..errors import OptimumExtError, require
 from ..io import loading
 from ..io.images import load_image
+from ..options import SCHEDULERS
+from .device import DeviceConfig
 
 _FAMILIES = ("StableDiffusionXL", "StableDiffusion", "Sana", "Flux")
 _TASKS = ("", "Img2Img", "Inpaint")
 
 
-def load(args: Namespace, dtype: torch.dtype) -> Any:
-    name = args.model_name_or_path
+@dataclass(frozen=True, kw_only=True)
+class PipelineConfig(DeviceConfig):
+    model_name_or_path: str
+    height: int
+    width: int
+    scheduler: str | None
+    timestep_spacing: str | None
+    num_inference_steps: int
+    guidance_scale: float
+    eta: float
+    use_freeu: bool
+    use_zero_snr: bool
+    base_image: str | None
+    mask_image: str | None
+    strength: float | None
+    control_image: str | None
+    controlnet_model_name_or_path: str
+    control_preprocessing_type: str
+    lora_id: str | None
+    lora_scale: float | None
+    unet_adapter_name_or_path: str | None
+    text_encoder_adapter_name_or_path: str | None
+
+
+def load(config: PipelineConfig, dtype: torch.dtype) -> Any:
+    name = config.model_name_or_path
     saved = loading.pipeline_class(name)
     family = next(
         (f for f in _FAMILIES if saved in [f"{f}{c}{t}Pipeline" for c in ("", "ControlNet") for t in _TASKS]), None
     )
     if family is None:
         raise OptimumExtError(f"{name} holds a {saved}. Supported: Stable Diffusion, SDXL, Sana and Flux.")
-    task = "ControlNet" * bool(args.control_image) + _TASKS[bool(args.base_image) + bool(args.mask_image)]
+    task = "ControlNet" * bool(config.control_image) + _TASKS[bool(config.base_image) + bool(config.mask_image)]
     has_unet = family.startswith("StableDiffusion")
-    if not has_unet and (task or args.use_freeu or args.unet_adapter_name_or_path):
+    if not has_unet and (task or config.use_freeu or config.unet_adapter_name_or_path):
         raise OptimumExtError(f"{family} takes no --base_image, --control_image, --use_freeu or UNet adapter here.")
     parts = {}
-    if args.control_image:
-        parts["controlnet"] = loading.pretrained(diffusers.ControlNetModel, args.controlnet_model_name_or_path, dtype)
+    if config.control_image:
+        parts["controlnet"] = loading.pretrained(diffusers.ControlNetModel, config.controlnet_model_name_or_path, dtype)
     pipe = loading.pretrained(getattr(diffusers, f"{family}{task}Pipeline"), name, dtype, **parts)
     pipe.set_progress_bar_config(disable=True)
-    _set_scheduler(pipe, args, has_unet)
-    _merge_adapters(pipe, args)
-    if args.use_freeu:  # the values of its authors, for each family
+    _set_scheduler(pipe, config, has_unet)
+    _merge_adapters(pipe, config)
+    if config.use_freeu:  # the values of its authors, for each family
         pipe.enable_freeu(s1=0.9, s2=0.2, **({"b1": 1.3, "b2": 1.4} if "XL" in family else {"b1": 1.5, "b2": 1.6}))
     return pipe
 
 
-def _set_scheduler(pipe: Any, args: Namespace, has_unet: bool) -> None:
-    name = args.scheduler or ("ddim" if has_unet else "default")
+def _set_scheduler(pipe: Any, config: PipelineConfig, has_unet: bool) -> None:
+    name = config.scheduler or ("ddim" if has_unet else "default")
     if name != "default" and has_unet == name.startswith("flow_match"):
         raise OptimumExtError(f"--scheduler {name} does not suit {type(pipe).__name__}. Use --scheduler default.")
     kind = type(pipe.scheduler) if name == "default" else getattr(diffusers, str(SCHEDULERS[name]))
-    changes = {"timestep_spacing": args.timestep_spacing, "rescale_betas_zero_snr": args.use_zero_snr or None}
+    changes = {"timestep_spacing": config.timestep_spacing, "rescale_betas_zero_snr": config.use_zero_snr or None}
     if has_unet and name != "default":
-        changes["timestep_spacing"] = args.timestep_spacing or "linspace"
+        changes["timestep_spacing"] = config.timestep_spacing or "linspace"
     changes = {key: value for key, value in changes.items() if value is not None}
     for key in changes:
         if not accepts(kind.__init__, key):
@@ -58,39 +83,39 @@ def _set_scheduler(pipe: Any, args: Namespace, has_unet: bool) -> None:
         pipe.scheduler = kind.from_config(pipe.scheduler.config, **changes)
 
 
-def _merge_adapters(pipe: Any, args: Namespace) -> None:
+def _merge_adapters(pipe: Any, config: PipelineConfig) -> None:
     """A merged adapter costs nothing at run time, and can be sharded and quantized."""
-    adapters = {"unet": args.unet_adapter_name_or_path, "text_encoder": args.text_encoder_adapter_name_or_path}
+    adapters = {"unet": config.unet_adapter_name_or_path, "text_encoder": config.text_encoder_adapter_name_or_path}
     for part, name in adapters.items():
         if name:
             with loading.reading(f"the adapter {name}"):
                 adapted = require("peft", "lora").PeftModel.from_pretrained(getattr(pipe, part), name)
             setattr(pipe, part, adapted.merge_and_unload())
-    if args.lora_id:
+    if config.lora_id:
         require("peft", "lora")
-        with loading.reading(f"the LoRA {args.lora_id}"):
-            pipe.load_lora_weights(args.lora_id)
+        with loading.reading(f"the LoRA {config.lora_id}"):
+            pipe.load_lora_weights(config.lora_id)
         if not any(pipe.get_list_adapters().values()):
-            raise OptimumExtError(f"The LoRA {args.lora_id} has no weights for {type(pipe).__name__}.")
-        pipe.fuse_lora(lora_scale=1.0 if args.lora_scale is None else args.lora_scale)
+            raise OptimumExtError(f"The LoRA {config.lora_id} has no weights for {type(pipe).__name__}.")
+        pipe.fuse_lora(lora_scale=1.0 if config.lora_scale is None else config.lora_scale)
         pipe.unload_lora_weights()
 
 
-def images(args: Namespace) -> dict[str, Image.Image]:
+def images(config: PipelineConfig) -> dict[str, Image.Image]:
     """The input images, under the pipeline's keywords."""
-    control = "control_image" if args.base_image else "image"
-    sources = {"image": args.base_image, "mask_image": args.mask_image}
+    control = "control_image" if config.base_image else "image"
+    sources = {"image": config.base_image, "mask_image": config.mask_image}
     found = {key: load_image(source) for key, source in sources.items() if source}
-    if args.control_image:
-        found[control] = load_image(args.control_image)
-        if args.control_preprocessing_type.lower() == "canny":
+    if config.control_image:
+        found[control] = load_image(config.control_image)
+        if config.control_preprocessing_type.lower() == "canny":
             edges = require("cv2", "canny").Canny(np.asarray(found[control]), 100, 200)
             found[control] = Image.fromarray(edges).convert("RGB")
     return found
 
 
-def settings(args: Namespace) -> dict[str, Any]:
+def settings(config: PipelineConfig) -> dict[str, Any]:
     """The keywords that all calls share, apart from images."""
-    optional = {"height": args.height, "width": args.width, "eta": args.eta, "strength": args.strength}
-    chosen = {"num_inference_steps": args.num_inference_steps, "guidance_scale": args.guidance_scale}
+    optional = {"height": config.height, "width": config.width, "eta": config.eta, "strength": config.strength}
+    chosen = {"num_inference_steps": config.num_inference_steps, "guidance_scale": config.guidance_scale}
     return chosen | {key: value for key, value in optional.items() if value}

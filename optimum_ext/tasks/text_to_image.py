@@ -3,7 +3,7 @@
 import contextlib
 import json
 import time
-from argparse import Namespace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,33 +13,55 @@ from tqdm import tqdm
 
 from .. import api, backends
 from ..backends.base import Backend
-from ..cli import flags
 from ..compat import accepts
 from ..errors import OptimumExtError
 from ..graphs import manifest, saved
 from ..io import files, profiling
 from ..parallel import group
-from ..quantization import config
+from ..quantization.config import find as find_fp8_config
 from . import pipelines
+from .device import describe_device
 
 RESULTS_VERSION = 1
 _TEXTS = ("prompts_2", "negative_prompts", "negative_prompts_2")
 
 
-def plan(args: Namespace) -> list[dict[str, Any]]:
+@dataclass(frozen=True, kw_only=True)
+class TextToImageConfig(pipelines.PipelineConfig):
+    prompts: list[str]
+    prompts_file: str | None
+    prompts_2: list[str] | None
+    negative_prompts: list[str] | None
+    negative_prompts_2: list[str] | None
+    num_images_per_prompt: int
+    batch_size: int
+    seed: int
+    quant_mode: str | None
+    quant_config: str | None
+    distributed: bool
+    graph_dir: str | None
+    throughput_warmup_steps: int
+    profiling_warmup_steps: int
+    profiling_steps: int
+    output_type: str
+    image_save_dir: str
+    pipeline_save_dir: str | None
+
+
+def plan(config: TextToImageConfig) -> list[dict[str, Any]]:
     """Every image of the whole job, each with its seed and its texts under the pipeline's keywords."""
-    prompts = files.read_lines(args.prompts_file, "prompts file") if args.prompts_file else args.prompts
+    prompts = files.read_lines(config.prompts_file, "prompts file") if config.prompts_file else config.prompts
     columns = {"prompt": prompts}
     for flag in _TEXTS:
-        if texts := getattr(args, flag):
+        if texts := getattr(config, flag):
             if len(texts) not in (1, len(prompts)):
                 raise OptimumExtError(
                     f"--{flag} has {len(texts)} texts for {len(prompts)} prompts. Give 1, or one each."
                 )
             columns[flag.replace("prompts", "prompt")] = texts * (len(prompts) // len(texts))
-    each = args.num_images_per_prompt
+    each = config.num_images_per_prompt
     return [
-        {"seed": args.seed + k, **{key: texts[k // each] for key, texts in columns.items()}}
+        {"seed": config.seed + k, **{key: texts[k // each] for key, texts in columns.items()}}
         for k in range(len(prompts) * each)
     ]
 
@@ -68,56 +90,56 @@ class Meter:
         return (self.done - before) / (time.perf_counter() - started)
 
 
-def run(args: Namespace) -> None:
-    options, work, images = flags.optimize_options(args), plan(args), pipelines.images(args)
-    device = backends.choose(args.device)
+def run(config: TextToImageConfig) -> None:
+    options, work, images = config.optimize_options(), plan(config), pipelines.images(config)
+    device = backends.choose(config.device)
     backend, rank, ranks = backends.of(device), group.rank(), group.size()
-    if args.graph_dir and backend.saves == "packages" and args.graphs == "auto":
+    if config.graph_dir and backend.saves == "packages" and config.graphs == "auto":
         options["graphs"] = "compile"
-    quant_config = config.find(args.quant_config or False)
-    if quant_config and args.quant_mode and quant_config.measuring != (args.quant_mode == "measure"):
-        raise OptimumExtError(f"--quant_mode {args.quant_mode} disagrees with the mode in {quant_config.path}.")
-    sharded = group.under_deepspeed() and not args.distributed
+    quant_config = find_fp8_config(config.quant_config or False)
+    if quant_config and config.quant_mode and quant_config.measuring != (config.quant_mode == "measure"):
+        raise OptimumExtError(f"--quant_mode {config.quant_mode} disagrees with the mode in {quant_config.path}.")
+    sharded = group.under_deepspeed() and not config.distributed
     suffix, ending = (
         "" if sharded or ranks == 1 else f"_rank{rank}",
-        f"_{rank}" if args.distributed and ranks > 1 else "",
+        f"_{rank}" if config.distributed and ranks > 1 else "",
     )
     if not sharded:
-        unit = args.num_images_per_prompt if args.distributed else 1
+        unit = config.num_images_per_prompt if config.distributed else 1
         share = group.part(len(work) // unit, rank, ranks)
         work = work[share.start * unit : share.stop * unit]
     writes = rank == 0 or not sharded
-    folder = files.make_folder(f"{Path(args.image_save_dir)}{ending}")
+    folder = files.make_folder(f"{Path(config.image_save_dir)}{ending}")
 
-    pipe = pipelines.load(args, options["dtype"])
-    shared = pipelines.settings(args)
+    pipe = pipelines.load(config, options["dtype"])
+    shared = pipelines.settings(config)
     for key in [*shared, *(key for key in (work[0] if work else ()) if key != "seed")]:
         if not accepts(pipe.__call__, key):
             raise OptimumExtError(f"{type(pipe).__name__} takes no {key}. Drop that flag.")
-    if args.pipeline_save_dir and (rank == 0 or ending):
-        pipe.save_pretrained(f"{Path(args.pipeline_save_dir)}{ending}")
-    api.optimize(pipe, tensor_parallel=sharded, quant_config=args.quant_config or False, **options)
-    if args.graph_dir:
+    if config.pipeline_save_dir and (rank == 0 or ending):
+        pipe.save_pretrained(f"{Path(config.pipeline_save_dir)}{ending}")
+    api.optimize(pipe, tensor_parallel=sharded, quant_config=config.quant_config or False, **options)
+    if config.graph_dir:
         saved.runtimes_of(pipe)  # refuses now what could not be saved afterwards
-    if args.graph_dir and (Path(args.graph_dir) / manifest.NAME).exists():
-        api.load_graphs(pipe, args.graph_dir)
+    if config.graph_dir and (Path(config.graph_dir) / manifest.NAME).exists():
+        api.load_graphs(pipe, config.graph_dir)
     built = api.report(pipe).graphs_built
 
-    described = {"model": args.model_name_or_path, "scheduler": type(pipe.scheduler).__name__, **shared}
-    described |= {"dtype": api.report(pipe).dtype, "lora": args.lora_id, "lora_scale": args.lora_scale}
+    described = {"model": config.model_name_or_path, "scheduler": type(pipe.scheduler).__name__, **shared}
+    described |= {"dtype": api.report(pipe).dtype, "lora": config.lora_id, "lora_scale": config.lora_scale}
     padded, names = options["graphs"] != "off" or backend.lazy, []
     layout = "{l_bar}{bar}| {n:.1f}/{total} images [{elapsed}<{remaining}]"
     with contextlib.ExitStack() as stack:
         bar = stack.enter_context(tqdm(total=len(work), disable=rank != 0, bar_format=layout))
-        profiler = stack.enter_context(profiling.trace(folder, args.profiling_warmup_steps, args.profiling_steps))
-        meter = Meter(bar, backend, args.throughput_warmup_steps, profiler)
-        for start in range(0, len(work), args.batch_size):
-            rows = work[start : start + args.batch_size]
+        profiler = stack.enter_context(profiling.trace(folder, config.profiling_warmup_steps, config.profiling_steps))
+        meter = Meter(bar, backend, config.throughput_warmup_steps, profiler)
+        for start in range(0, len(work), config.batch_size):
+            rows = work[start : start + config.batch_size]
             meter.rows = len(rows)
-            filler = rows[-1:] * (args.batch_size - len(rows)) if padded and start else []
-            generated = _generate(pipe, rows + filler, images, {**shared, "output_type": args.output_type}, meter)
+            filler = rows[-1:] * (config.batch_size - len(rows)) if padded and start else []
+            generated = _generate(pipe, rows + filler, images, {**shared, "output_type": config.output_type}, meter)
             for number, (row, image) in enumerate(zip(rows, generated, strict=False), start + 1):
-                if args.output_type == "pil" and writes:
+                if config.output_type == "pil" and writes:
                     names.append(f"image_{number}{suffix}.png")
                     _write(folder / names[-1], image, row, described)
         throughput = meter.throughput()
@@ -125,14 +147,14 @@ def run(args: Namespace) -> None:
     report = api.report(pipe)
     if quant_config and quant_config.measuring:
         api.finish_measurement(pipe)
-    if args.graph_dir and (sharded or rank == 0) and (report.graphs_built > built or report.mode == "lazy"):
-        api.save_graphs(pipe, args.graph_dir)
+    if config.graph_dir and (sharded or rank == 0) and (report.graphs_built > built or report.mode == "lazy"):
+        api.save_graphs(pipe, config.graph_dir)
     if writes:
         results = {"format_version": RESULTS_VERSION, "throughput": throughput, "images": names, "settings": described}
         results |= {"device": report.device, "mode": report.mode, "graphs_built": report.graphs_built}
         files.write_json(folder / f"results{'' if ending or rank == 0 else suffix}.json", results)
     if rank == 0:
-        print(f"{len(names)} image(s) in {folder}\n\n{flags.describe_device(report, backend)}")
+        print(f"{len(names)} image(s) in {folder}\n\n{describe_device(report, backend)}")
         print(f"images/s:      {throughput:.3f}")
 
 

@@ -2,8 +2,8 @@
 
 import json
 import sys
-from argparse import Namespace
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,33 +14,46 @@ from torch import Tensor
 from tqdm import tqdm
 
 from .. import api, backends
-from ..cli import flags
 from ..compat import Module
 from ..embedding import batches
 from ..errors import OptimumExtError, warn
 from ..io import files, loading, prefetch
 from ..io.images import expand_folders, load_image
 from ..parallel import group
+from .device import DeviceConfig, describe_device
 
 FORMAT_VERSION = 1
 _HEADER_BYTES = 99_000_000
 
 
-def run(args: Namespace) -> int:
-    options, name = flags.optimize_options(args), args.model_name_or_path
-    sources = expand_folders(args.image_path)
-    texts = [*args.labels, *(line for path in args.text_file for line in files.read_lines(path, "text file"))]
-    if args.output_file:
+@dataclass(frozen=True, kw_only=True)
+class ZeroShotConfig(DeviceConfig):
+    model_name_or_path: str
+    token: str | None
+    image_path: list[str]
+    labels: list[str]
+    text_file: list[str]
+    template: str
+    top_k: int
+    output_file: str | None
+    batch_size: int
+
+
+def run(config: ZeroShotConfig) -> int:
+    options, name = config.optimize_options(), config.model_name_or_path
+    sources = expand_folders(config.image_path)
+    texts = [*config.labels, *(line for path in config.text_file for line in files.read_lines(path, "text file"))]
+    if config.output_file:
         if len(json.dumps(json.dumps([sources, texts]))) > _HEADER_BYTES:
             raise OptimumExtError(
                 "The names and texts exceed the 100 MB that a safetensors file can list. Split the job."
             )
-        files.make_folder(Path(args.output_file).parent)
-    family = loading.pretrained(transformers.AutoConfig, name, token=args.token).model_type
+        files.make_folder(Path(config.output_file).parent)
+    family = loading.pretrained(transformers.AutoConfig, name, token=config.token).model_type
     if family not in ("clip", "siglip"):
         raise OptimumExtError(f"{name} is a {family} model. This command takes CLIP or SigLIP.")
-    processor = loading.pretrained(transformers.AutoProcessor, name, token=args.token)
-    model = loading.pretrained(transformers.AutoModel, name, "auto", token=args.token)
+    processor = loading.pretrained(transformers.AutoProcessor, name, token=config.token)
+    model = loading.pretrained(transformers.AutoModel, name, "auto", token=config.token)
     sharded = group.under_deepspeed()
     api.optimize(model, tensor_parallel=sharded, **options)
     group.join(model.device)
@@ -50,10 +63,10 @@ def run(args: Namespace) -> int:
         share = group.part(len(items), group.rank(), group.size())
         return items if sharded else items[share.start : share.stop]
 
-    ids = _token_ids(processor.tokenizer, model, [args.template.replace("{}", text) for text in own(texts)])
-    text_rows = [*batches.texts(model, ids, args.batch_size, measuring)] if ids else []
+    ids = _token_ids(processor.tokenizer, model, [config.template.replace("{}", text) for text in own(texts)])
+    text_rows = [*batches.texts(model, ids, config.batch_size, measuring)] if ids else []
     read: list[str] = []
-    image_rows = batches.images(model, _pixels(processor, own(sources), args.batch_size, read), args.batch_size)
+    image_rows = batches.images(model, _pixels(processor, own(sources), config.batch_size, read), config.batch_size)
     share: Any = (read, *(torch.stack(rows) if rows else torch.zeros(0) for rows in (image_rows, text_rows)))
     shares = [share] if sharded else group.gather(share)
     read = [source for part in shares for source in part[0]]
@@ -63,7 +76,7 @@ def run(args: Namespace) -> int:
     if measuring:
         api.finish_measurement(model)
     if group.rank() == 0:
-        if args.output_file:
+        if config.output_file:
             notes = {
                 "format_version": str(FORMAT_VERSION),
                 "model": name,
@@ -71,14 +84,14 @@ def run(args: Namespace) -> int:
                 "texts": json.dumps(texts),
             }
             tensors = {"image_embeds": image_embeds, "text_embeds": text_embeds}
-            with files.replacing(args.output_file) as scratch:
+            with files.replacing(config.output_file) as scratch:
                 safetensors.torch.save_file(
                     {key: value for key, value in tensors.items() if len(value)}, scratch, notes
                 )
-            print(f"{args.output_file}: {len(read)} image(s), {len(texts)} text(s)")
+            print(f"{config.output_file}: {len(read)} image(s), {len(texts)} text(s)")
         else:
-            _print_ranks(model, read, image_embeds, texts, text_embeds, args.top_k)
-        print(f"\n{flags.describe_device(api.report(model), backends.of(model.device))}")
+            _print_ranks(model, read, image_embeds, texts, text_embeds, config.top_k)
+        print(f"\n{describe_device(api.report(model), backends.of(model.device))}")
     return int(len(read) < len(sources) and group.rank() == 0)
 
 

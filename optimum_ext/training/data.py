@@ -13,6 +13,7 @@ from typing import Any
 from ..errors import OptimumExtError, require
 from ..io import files, loading
 from ..io.images import expand_folders, read_image
+from .config import TrainingConfig
 
 _TABLES = ("metadata.jsonl", "metadata.csv")
 _FILE_COLUMN = "file_name"
@@ -124,25 +125,27 @@ def _csv_rows(table: Path) -> Iterator[tuple[int, dict[str, Any]]]:
             raise OptimumExtError(f"Line {skipped + rows.line_num} of {table} cannot be read: {error}.") from error
 
 
-def from_hub(args: Any, caption: str | None) -> list[Sample]:
+def from_hub(config: TrainingConfig, caption: str | None) -> list[Sample]:
     """A data set's training split. Images stay in its memory-mapped files until they are needed."""
     datasets = require("datasets", "train")
-    with loading.reading(f"the data set {args.dataset_name}"):
+    with loading.reading(f"the data set {config.dataset_name}"):
         rows = datasets.load_dataset(
-            args.dataset_name, args.dataset_config_name, cache_dir=args.cache_dir, split="train"
+            config.dataset_name, config.dataset_config_name, cache_dir=config.cache_dir, split="train"
         )
-    for column in (args.image_column, *([] if caption else [args.caption_column])):
+    for column in (config.image_column, *([] if caption else [config.caption_column])):
         if column not in rows.column_names:
-            raise OptimumExtError(f"{args.dataset_name} has no column {column!r}, only {', '.join(rows.column_names)}.")
-    images = rows.select_columns(args.image_column).cast_column(args.image_column, datasets.Image(decode=False))
+            raise OptimumExtError(
+                f"{config.dataset_name} has no column {column!r}, only {', '.join(rows.column_names)}."
+            )
+    images = rows.select_columns(config.image_column).cast_column(config.image_column, datasets.Image(decode=False))
 
     def read(number: int) -> bytes:
-        image = images[number][args.image_column] or {"bytes": b"", "path": None}
+        image = images[number][config.image_column] or {"bytes": b"", "path": None}
         return image["bytes"] if image["bytes"] is not None else read_image(image["path"])
 
-    texts = [caption] * len(rows) if caption else map(_text, rows[args.caption_column])
+    texts = [caption] * len(rows) if caption else map(_text, rows[config.caption_column])
     samples = [
-        Sample(f"row {number} of {args.dataset_name}", functools.partial(read, number), text)
+        Sample(f"row {number} of {config.dataset_name}", functools.partial(read, number), text)
         for number, text in enumerate(texts)
     ]
     if uncaptioned := [sample for sample in samples if not sample.caption]:
@@ -150,21 +153,21 @@ def from_hub(args: Any, caption: str | None) -> list[Sample]:
     return samples
 
 
-def instances(args: Any) -> list[Sample]:
+def instances(config: TrainingConfig) -> list[Sample]:
     """The samples that the flags name, apart from the class images."""
     folder, caption = (
-        args.train_data_dir or args.instance_data_dir,
-        None if args.caption_column else args.instance_prompt,
+        config.train_data_dir or config.instance_data_dir,
+        None if config.caption_column else config.instance_prompt,
     )
-    if bool(folder) == bool(args.dataset_name):
+    if bool(folder) == bool(config.dataset_name):
         raise OptimumExtError("Give either --dataset_name or a folder (--train_data_dir, or --instance_data_dir).")
-    generated = {"--class_data_dir": args.class_data_dir}
-    if args.validation_prompt:
-        generated["--image_save_dir"] = args.image_save_dir or Path(args.output_dir, "validation")
+    generated: dict[str, str | Path | None] = {"--class_data_dir": config.class_data_dir}
+    if config.validation_prompt:
+        generated["--image_save_dir"] = config.image_save_dir or Path(config.output_dir, "validation")
     for flag, place in generated.items():
         if folder and place and Path(place).resolve().is_relative_to(Path(folder).resolve()):
             raise OptimumExtError(f"Images saved in {place} would be trained on. Put {flag} outside {folder}.")
-    samples = from_folder(folder, caption, args.caption_column) if folder else from_hub(args, caption)
+    samples = from_folder(folder, caption, config.caption_column) if folder else from_hub(config, caption)
     if not samples:
-        raise OptimumExtError(f"{args.dataset_name} has no rows.")
-    return samples[: args.max_train_samples] * args.repeats
+        raise OptimumExtError(f"{config.dataset_name} has no rows.")
+    return samples[: config.max_train_samples] * config.repeats

@@ -18,6 +18,7 @@ from ..io.images import images_in
 from ..options import PatchOptions
 from ..parallel import group
 from . import checkpoints, data
+from .config import TrainingConfig
 from .recipe import Recipe
 from .store import Store, check_images
 from .stream import Stream, seed_for
@@ -26,34 +27,42 @@ from .trainer import Trainer, accelerator_for
 METRICS_VERSION = 1
 
 
-def train(kind: type[Recipe], args: Any) -> None:
-    device = backends.choose(args.device)
-    backend, output = backends.of(device), files.make_folder(args.output_dir)
-    if args.mixed_precision == "fp16" and not backend.trains_in_fp16:
+def train(kind: type[Recipe], config: TrainingConfig) -> None:
+    device = backends.choose(config.device)
+    backend, output = backends.of(device), files.make_folder(config.output_dir)
+    if config.mixed_precision == "fp16" and not backend.trains_in_fp16:
         raise OptimumExtError(f"--mixed_precision fp16 is not supported on {backend.name}. Use bf16.")
-    if args.report_to == "tensorboard":
+    if config.report_to == "tensorboard":
         require("tensorboard", "train")
     group.join(device)
-    checkpoint, progress = checkpoints.find(output, args.resume_from_checkpoint)
-    seed = group.gather(progress.get("seed", secrets.randbits(32)) if args.seed is None else args.seed)[0]
-    instances = data.instances(args)
+    checkpoint, progress = checkpoints.find(output, config.resume_from_checkpoint)
+    seed = group.gather(progress.get("seed", secrets.randbits(32)) if config.seed is None else config.seed)[0]
+    instances = data.instances(config)
     check_images(instances)
 
-    recipe = _recipe(kind, args, device)
-    classes = _class_samples(recipe, seed) if args.with_prior_preservation else []
-    stream = Stream(recipe, Store(Path(args.cache_dir or output) / "encoded"), instances, classes, seed)
-    run = {"seed": seed, "samples a step": stream.per_step, "samples an epoch": stream.length, "use_ema": args.use_ema}
-    run |= {"rank": args.rank, "lora_layers": args.lora_layers, "train_text_encoder": args.train_text_encoder}
-    run |= {"lora_alpha": args.lora_alpha or args.rank, "ZeRO ranks": group.size() if group.under_deepspeed() else None}
+    recipe = _recipe(kind, config, device)
+    classes = _class_samples(recipe, seed) if config.with_prior_preservation else []
+    stream = Stream(recipe, Store(Path(config.cache_dir or output) / "encoded"), instances, classes, seed)
+    run = {
+        "seed": seed,
+        "samples a step": stream.per_step,
+        "samples an epoch": stream.length,
+        "use_ema": config.use_ema,
+    }
+    run |= {"rank": config.rank, "lora_layers": config.lora_layers, "train_text_encoder": config.train_text_encoder}
+    run |= {
+        "lora_alpha": config.lora_alpha or config.rank,
+        "ZeRO ranks": group.size() if group.under_deepspeed() else None,
+    }
     for name in run if checkpoint else ():
         if progress.get(name) != run[name]:
             raise OptimumExtError(f"Cannot resume {checkpoint}: its {name} was {progress.get(name)}, not {run[name]}.")
-    start, total = progress.get("step", 0), args.max_train_steps or args.num_train_epochs * stream.steps_per_epoch
+    start, total = progress.get("step", 0), config.max_train_steps or config.num_train_epochs * stream.steps_per_epoch
     if start > total:
         raise OptimumExtError(f"{checkpoint} is past this run's last step, {total}. Raise --max_train_steps.")
     stream.encode_all()
 
-    with accelerator_for(args, device, on_host=not backend.accelerator) as accelerator:
+    with accelerator_for(config, device, on_host=not backend.accelerator) as accelerator:
         accelerator.init_trackers("optimum-ext")
         trainer = Trainer(recipe, stream, accelerator, total)
         if checkpoint:
@@ -75,82 +84,89 @@ def train(kind: type[Recipe], args: Any) -> None:
         group.gather(None)
 
 
-def _load(kind: type[Recipe], args: Any, dtype: Any = None, **parts: Any) -> Any:
-    name = args.pretrained_model_name_or_path
-    saved = loading.pipeline_class(name, args.revision)
+def _load(kind: type[Recipe], config: TrainingConfig, dtype: Any = None, **parts: Any) -> Any:
+    name = config.pretrained_model_name_or_path
+    saved = loading.pipeline_class(name, config.revision)
     if saved != kind.pipeline_class:
         raise OptimumExtError(f"{name} holds a {saved}, but this command trains a {kind.pipeline_class}.")
-    if args.pretrained_vae_model_name_or_path:
+    if config.pretrained_vae_model_name_or_path:
         parts["vae"] = loading.pretrained(
-            diffusers.AutoencoderKL, args.pretrained_vae_model_name_or_path, torch.float32
+            diffusers.AutoencoderKL, config.pretrained_vae_model_name_or_path, torch.float32
         )
     return loading.pretrained(
-        getattr(diffusers, saved), name, dtype, revision=args.revision, variant=args.variant, **parts
+        getattr(diffusers, saved), name, dtype, revision=config.revision, variant=config.variant, **parts
     )
 
 
-def _recipe(kind: type[Recipe], args: Any, device: torch.device) -> Recipe:
-    pipe = _load(kind, args, torch.float32)
-    side, multiple = min(args.resolution, args.crop_resolution or args.resolution), max(8, pipe.vae_scale_factor)
+def _recipe(kind: type[Recipe], config: TrainingConfig, device: torch.device) -> Recipe:
+    pipe = _load(kind, config, torch.float32)
+    side, multiple = min(config.resolution, config.crop_resolution or config.resolution), max(8, pipe.vae_scale_factor)
     if side % multiple:
         raise OptimumExtError(f"The resolution must be a multiple of {multiple}, not {side}.")
-    recipe = kind(pipe, args, device)
-    if args.scheduler:
-        config = pipe.scheduler.config
-        pipe.scheduler = getattr(diffusers, args.scheduler).from_config(config, prediction_type=config.prediction_type)
-    patches.patch(pipe, PatchOptions(not args.no_flash_attention, flash_attention_recompute=True))
+    recipe = kind(pipe, config, device)
+    if config.scheduler:
+        saved = pipe.scheduler.config
+        pipe.scheduler = getattr(diffusers, config.scheduler).from_config(saved, prediction_type=saved.prediction_type)
+    patches.patch(pipe, PatchOptions(not config.no_flash_attention, flash_attention_recompute=True))
     recipe.place_models()
     return recipe
 
 
 def _class_samples(recipe: Recipe, seed: int) -> list[data.Sample]:
     """The class images. The untrained model generates any that are missing, each rank its share."""
-    args = recipe.args
-    folder = files.make_folder(args.class_data_dir)
+    config = recipe.config
+    assert config.class_data_dir and config.class_prompt
+    folder = files.make_folder(config.class_data_dir)
     present = group.gather([path.name for path in images_in(folder)])[0]
-    free = [n for n in range(args.num_class_images) if f"class-{n}.png" not in present]
-    own = free[: max(0, args.num_class_images - len(present))][group.rank() :: group.size()]
-    for start in tqdm(range(0, len(own), args.sample_batch_size), "class images", disable=group.rank() != 0 or not own):
-        numbers = own[start : start + args.sample_batch_size]
-        generated = recipe.generate(args.class_prompt, [seed_for(seed, "class", number) for number in numbers])
+    free = [n for n in range(config.num_class_images) if f"class-{n}.png" not in present]
+    own = free[: max(0, config.num_class_images - len(present))][group.rank() :: group.size()]
+    for start in tqdm(
+        range(0, len(own), config.sample_batch_size), "class images", disable=group.rank() != 0 or not own
+    ):
+        numbers = own[start : start + config.sample_batch_size]
+        generated = recipe.generate(config.class_prompt, [seed_for(seed, "class", number) for number in numbers])
         for number, image in zip(numbers, generated, strict=True):
             with files.replacing(folder / f"class-{number}.png") as scratch:
                 image.save(scratch)
     group.gather(None)
-    samples = data.from_folder(args.class_data_dir, args.class_prompt)[: args.num_class_images]
+    samples = data.from_folder(config.class_data_dir, config.class_prompt)[: config.num_class_images]
     check_images(samples)
     return samples
 
 
 def _run_steps(trainer: Trainer, steps: range, run: dict[str, Any]) -> dict[str, float]:
-    args, recipe, output = trainer.args, trainer.recipe, Path(trainer.args.output_dir)
+    config, recipe, output = trainer.config, trainer.recipe, Path(trainer.config.output_dir)
     began = timed_from = time.perf_counter()
     timed_steps = 0
     bar = tqdm(steps, "steps", total=steps.stop, initial=min(steps.start, steps.stop), disable=group.rank() != 0)
-    with profiling.trace(output / args.logging_dir, args.profiling_warmup_steps, args.profiling_steps) as profiler:
+    with profiling.trace(
+        output / config.logging_dir, config.profiling_warmup_steps, config.profiling_steps
+    ) as profiler:
         for step in bar:
             loss, done = trainer.step(step), step + 1
             timed_steps += 1
             profiler.step()
-            if done % args.logging_step == 0 or done == steps.stop:
+            if done % config.logging_step == 0 or done == steps.stop:
                 mean = sum(group.gather(loss.item())) / group.size()
-                if not math.isfinite(mean) and args.mixed_precision != "fp16":  # where the loss scaler skips such steps
+                if (
+                    not math.isfinite(mean) and config.mixed_precision != "fp16"
+                ):  # where the loss scaler skips such steps
                     raise OptimumExtError(f"The loss is {mean} at step {done}. Lower --learning_rate.")
                 trainer.accelerator.log({"loss": mean, "lr": trainer.rates[0] * trainer.rate_factor(step)}, done)
                 bar.set_postfix(loss=mean)
-            if done - steps.start == args.throughput_warmup_steps < len(steps):
+            if done - steps.start == config.throughput_warmup_steps < len(steps):
                 recipe.backend.synchronize()
                 timed_from, timed_steps = time.perf_counter(), 0
-            if done % args.checkpointing_steps == 0:
+            if done % config.checkpointing_steps == 0:
                 recipe.backend.synchronize()
                 paused = time.perf_counter()
                 _check_weights(trainer, done)
-                with checkpoints.saving(output, {"step": done, **run}, args.checkpoints_total_limit) as scratch:
+                with checkpoints.saving(output, {"step": done, **run}, config.checkpoints_total_limit) as scratch:
                     trainer.accelerator.save_state(str(scratch))
-                    if args.rank and group.rank() == 0:
+                    if config.rank and group.rank() == 0:
                         recipe.save_lora(scratch)
-                timed_from += (time.perf_counter() - paused) * args.adjust_throughput
-            if done % (trainer.stream.steps_per_epoch * args.validation_epochs) == 0 and done != steps.stop:
+                timed_from += (time.perf_counter() - paused) * config.adjust_throughput
+            if done % (trainer.stream.steps_per_epoch * config.validation_epochs) == 0 and done != steps.stop:
                 _validate(trainer, done)
     ended = time.perf_counter()
     rate = timed_steps * trainer.stream.per_step / (ended - timed_from)
@@ -164,29 +180,29 @@ def _check_weights(trainer: Trainer, step: int) -> None:
 
 
 def _validate(trainer: Trainer, step: int) -> None:
-    args, recipe = trainer.args, trainer.recipe
-    if not args.validation_prompt or not args.num_validation_images or group.rank() != 0:
+    config, recipe = trainer.config, trainer.recipe
+    if not config.validation_prompt or not config.num_validation_images or group.rank() != 0:
         return
-    if args.enable_vae_tiling:  # only now, after the training images have been encoded whole
+    if config.enable_vae_tiling:  # only now, after the training images have been encoded whole
         recipe.vae.enable_tiling()
-    seeds = [seed_for(trainer.stream.seed, "validation", number) for number in range(args.num_validation_images)]
+    seeds = [seed_for(trainer.stream.seed, "validation", number) for number in range(config.num_validation_images)]
     with trainer.best_weights():
-        generated = [recipe.generate(args.validation_prompt, [seed])[0] for seed in seeds]
-    folder = Path(args.image_save_dir or Path(args.output_dir, "validation"))
+        generated = [recipe.generate(config.validation_prompt, [seed])[0] for seed in seeds]
+    folder = Path(config.image_save_dir or Path(config.output_dir, "validation"))
     for number, image in enumerate(generated, 1):
         with files.replacing(folder / f"step_{step}_image_{number}.png") as scratch:
             image.save(scratch)
-    if args.report_to == "tensorboard":
+    if config.report_to == "tensorboard":
         trainer.accelerator.get_tracker("tensorboard").log_images(
             {"validation": np.array(generated)}, step, dataformats="NHWC"
         )
 
 
 def _save_result(recipe: Recipe, folder: Path) -> None:
-    if recipe.args.rank:
+    if recipe.config.rank:
         recipe.save_lora(folder)
         return
     # The encoders in memory may have been rounded to bf16, so the saved pipeline takes them from the base again.
-    pipe = _load(type(recipe), recipe.args, torch.float32, **{recipe.denoiser_name: recipe.denoiser})
+    pipe = _load(type(recipe), recipe.config, torch.float32, **{recipe.denoiser_name: recipe.denoiser})
     pipe.scheduler.register_to_config(prediction_type=recipe.schedule.config.prediction_type)
     pipe.save_pretrained(folder)

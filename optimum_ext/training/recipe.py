@@ -15,24 +15,25 @@ from ..compat import Module
 from ..errors import OptimumExtError, require
 from ..patches import record
 from ..patches.moving import move
+from .config import TrainingConfig
 from .store import Entry
 
 DTYPES = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Recipe:
-    """`args` holds the command's flags. Without `args.rank` the whole denoiser is trained, and with it a LoRA."""
+    """Without `config.rank` the whole denoiser is trained, and with it a LoRA."""
 
     pipeline_class: str
     denoiser_name: str
     text_encoder_names: tuple[str, ...]
 
-    def __init__(self, pipe: Any, args: Any, device: torch.device) -> None:
-        self.pipe, self.args, self.device, self.backend = pipe, args, device, backends.of(device)
-        self.dtype = DTYPES[args.mixed_precision]
+    def __init__(self, pipe: Any, config: TrainingConfig, device: torch.device) -> None:
+        self.pipe, self.config, self.device, self.backend = pipe, config, device, backends.of(device)
+        self.dtype = DTYPES[config.mixed_precision]
         self.denoiser, self.vae = getattr(pipe, self.denoiser_name), pipe.vae
         self.text_encoders = [getattr(pipe, name) for name in self.text_encoder_names]
-        self.trained = [self.denoiser, *(self.text_encoders if args.train_text_encoder else [])]
+        self.trained = [self.denoiser, *(self.text_encoders if config.train_text_encoder else [])]
         self.idle = [model for model in (self.vae, *self.text_encoders) if model not in self.trained]
         self.schedule = self.training_schedule()
         pipe.set_progress_bar_config(disable=True)
@@ -71,22 +72,22 @@ class Recipe:
 
     def place_models(self) -> None:
         """Frozen weights in the compute dtype, except the VAE's; on the device, except idle ones under --offload."""
-        dtypes = {self.vae: torch.float32, self.denoiser: self.dtype if self.args.rank else torch.float32}
+        dtypes = {self.vae: torch.float32, self.denoiser: self.dtype if self.config.rank else torch.float32}
         for model in (*self.trained, *self.idle):
-            parked = self.args.offload and model in self.idle
+            parked = self.config.offload and model in self.idle
             place = torch.device("cpu") if parked else self.device
             move(model.requires_grad_(False).eval(), place, dtypes.get(model, self.text_dtype()))
 
     def make_trainable(self) -> list[list[torch.nn.Parameter]]:
         """The weights to train, in fp32: one list for each of `trained`."""
         for model in self.trained:
-            if self.args.rank:
+            if self.config.rank:
                 self._add_lora(model)
             else:
                 model.requires_grad_(True)
-            if self.args.gradient_checkpointing and model is self.denoiser:
+            if self.config.gradient_checkpointing and model is self.denoiser:
                 model.enable_gradient_checkpointing()
-            elif self.args.gradient_checkpointing:
+            elif self.config.gradient_checkpointing:
                 model.gradient_checkpointing_enable({"use_reentrant": False})
         groups = [[weight for weight in model.train().parameters() if weight.requires_grad] for model in self.trained]
         for weight in (weight for group in groups for weight in group):
@@ -94,16 +95,19 @@ class Recipe:
         return groups
 
     def _add_lora(self, model: Module) -> None:
-        args, targets = self.args, self.lora_targets(model)
-        config = require("peft", "train").LoraConfig(
-            r=args.rank, lora_alpha=args.lora_alpha or args.rank, lora_dropout=args.lora_dropout,
-            init_lora_weights="gaussian", target_modules=targets,
-        )  # fmt: skip
+        config, targets = self.config, self.lora_targets(model)
+        lora = require("peft", "train").LoraConfig(
+            r=config.rank,
+            lora_alpha=config.lora_alpha or config.rank,
+            lora_dropout=config.lora_dropout,
+            init_lora_weights="gaussian",
+            target_modules=targets,
+        )
         names = [name for name, _ in model.named_modules()]
         if unknown := [target for target in targets if not any(f".{name}".endswith(f".{target}") for name in names)]:
             raise OptimumExtError(f"{type(model).__name__} has no layer {unknown[0]!r}. See --lora_layers.")
         try:
-            model.add_adapter(config)
+            model.add_adapter(lora)
         except ValueError as error:
             raise OptimumExtError(
                 f"--lora_layers {','.join(targets)} must name only linear or convolution layers."
@@ -112,7 +116,7 @@ class Recipe:
     @contextlib.contextmanager
     def using(self, *models: Module) -> Iterator[None]:
         """Under --offload, bring idle models to the device for as long as they are needed."""
-        parked = [model for model in models if self.args.offload and model in self.idle]
+        parked = [model for model in models if self.config.offload and model in self.idle]
         try:
             for model in parked:
                 model.to(self.device)
@@ -126,8 +130,8 @@ class Recipe:
 
     def encode_image(self, image: Image.Image, chance: float, flip: bool) -> Entry:
         """Resize, crop at `chance` (from 0 to 1) of the way along, and encode. `geometry` says what was done."""
-        side = min(self.args.resolution, self.args.crop_resolution or self.args.resolution)
-        ratio = self.args.resolution / min(image.size)
+        side = min(self.config.resolution, self.config.crop_resolution or self.config.resolution)
+        ratio = self.config.resolution / min(image.size)
         width, height = (max(side, round(length * ratio)) for length in image.size)
         left, top = round((width - side) * chance), round((height - side) * chance)
         box: Any = (left / width * image.width, top / height * image.height)
@@ -149,22 +153,25 @@ class Recipe:
         with self.autocast():
             prediction = self.predict(batch)
         errors = (prediction.float() - batch["target"]).square().mean((1, 2, 3))
-        return (errors * batch["weight"]).sum() / self.args.train_batch_size
+        return (errors * batch["weight"]).sum() / self.config.train_batch_size
 
     def generate(self, prompt: str, seeds: list[int]) -> list[Image.Image]:
         """Generate images with the weights as they are now. It uses no random numbers but its own."""
-        side = min(self.args.resolution, self.args.crop_resolution or self.args.resolution)
+        side = min(self.config.resolution, self.config.crop_resolution or self.config.resolution)
         modes = [model.training for model in self.trained]
         generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-        options = {"height": side, "width": side, "num_inference_steps": self.args.num_inference_steps}
+        options = {"height": side, "width": side, "num_inference_steps": self.config.num_inference_steps}
         try:
             with self.using(*self.idle), self.autocast():
                 for model in self.trained:
                     model.eval()
                 return self.pipe(
-                    [prompt] * len(seeds), generator=generators, **options, **self.pipeline_options(),
+                    [prompt] * len(seeds),
+                    generator=generators,
+                    **options,
+                    **self.pipeline_options(),
                     callback_on_step_end=self._end_step,
-                ).images  # fmt: skip
+                ).images
         finally:
             for model, mode in zip(self.trained, modes, strict=True):
                 model.train(mode)
@@ -176,8 +183,9 @@ class Recipe:
     def save_lora(self, folder: Path) -> None:
         from diffusers.utils import convert_state_dict_to_diffusers
 
+        assert self.config.rank is not None
         # A file without metadata is loaded at alpha = rank, so the ratio goes into the weights.
-        ratio, layers = (self.args.lora_alpha or self.args.rank) / self.args.rank, {}
+        ratio, layers = (self.config.lora_alpha or self.config.rank) / self.config.rank, {}
         for name, model in zip((self.denoiser_name, *self.text_encoder_names), self.trained, strict=False):
             weights = require("peft", "train").get_peft_model_state_dict(model)
             weights = {key: weight.cpu() * (ratio if "lora_B" in key else 1) for key, weight in weights.items()}

@@ -24,12 +24,12 @@ class Sana(Recipe):
         return torch.float32 if self.dtype == torch.float32 else torch.bfloat16  # Gemma overflows fp16
 
     def lora_targets(self, model: Module) -> list[str]:
-        return self.args.lora_layers or ["to_k", "to_q", "to_v"]
+        return self.config.lora_layers or ["to_k", "to_q", "to_v"]
 
     def _text_options(self) -> dict[str, Any]:
-        instruction = self.args.complex_human_instruction
+        instruction = self.config.complex_human_instruction
         return {
-            "max_sequence_length": self.args.max_sequence_length,
+            "max_sequence_length": self.config.max_sequence_length,
             "complex_human_instruction": [instruction] if instruction else None,
         }
 
@@ -44,10 +44,10 @@ class Sana(Recipe):
         return {"text": text[0], "mask": mask[0]}
 
     def add_noise(self, latents: Tensor, generator: torch.Generator) -> Entry:
-        args, steps = self.args, self.schedule.config.num_train_timesteps
+        config, steps = self.config, self.schedule.config.num_train_timesteps
         noise = torch.randn(latents.shape, generator=generator)
         share = compute_density_for_timestep_sampling(
-            args.weighting_scheme, 1, args.logit_mean, args.logit_std, args.mode_scale, generator=generator
+            config.weighting_scheme, 1, config.logit_mean, config.logit_std, config.mode_scale, generator=generator
         )
         place = int((share * steps).clamp(0, steps - 1))
         sigma = self.schedule.sigmas[place]
@@ -55,7 +55,7 @@ class Sana(Recipe):
             "noisy": (1 - sigma) * latents + sigma * noise,
             "target": noise - latents,
             "timestep": self.schedule.timesteps[place] * self.denoiser.config.timestep_scale,
-            "weight": compute_loss_weighting_for_sd3(args.weighting_scheme, sigma),
+            "weight": compute_loss_weighting_for_sd3(config.weighting_scheme, sigma),
         }
 
     def predict(self, batch: Entry) -> Tensor:

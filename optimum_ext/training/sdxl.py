@@ -19,7 +19,7 @@ class Sdxl(Recipe):
 
     def training_schedule(self) -> Any:
         scheduler = self.pipe.scheduler
-        kind = self.args.prediction_type or scheduler.config.prediction_type
+        kind = self.config.prediction_type or scheduler.config.prediction_type
         if kind not in ("epsilon", "v_prediction"):
             raise OptimumExtError(f"The prediction type {kind} is not supported. See --prediction_type.")
         self.pipe.scheduler = type(scheduler).from_config(scheduler.config, prediction_type=kind)
@@ -27,7 +27,7 @@ class Sdxl(Recipe):
 
     def lora_targets(self, model: Module) -> list[str]:
         if model is self.denoiser:
-            return self.args.lora_layers or ["to_k", "to_q", "to_v", "to_out.0"]
+            return self.config.lora_layers or ["to_k", "to_q", "to_v", "to_out.0"]
         # Nothing reads the first encoder's last layer, and a weight with no gradient would stall the other ranks.
         depth = model.config.num_hidden_layers - (model is self.text_encoders[0])
         return [f"layers.{layer}.self_attn.{name}_proj" for layer in range(depth) for name in ("q", "k", "v", "out")]
@@ -43,7 +43,7 @@ class Sdxl(Recipe):
             tokenizer(caption, max_length=tokenizer.model_max_length, **options).input_ids for tokenizer in tokenizers
         ]
         entry = {"ids": ids[0], "ids_2": ids[1]}
-        if not self.args.train_text_encoder:
+        if not self.config.train_text_encoder:
             entry = self._embed(*(part.to(self.device) for part in ids))
         return {name: value[0] for name, value in entry.items()}
 
@@ -53,14 +53,14 @@ class Sdxl(Recipe):
 
     def add_noise(self, latents: Tensor, generator: torch.Generator) -> Entry:
         noise = torch.randn(latents.shape, generator=generator)
-        noise += self.args.noise_offset * torch.randn(len(latents), 1, 1, generator=generator)
+        noise += self.config.noise_offset * torch.randn(len(latents), 1, 1, generator=generator)
         timestep = torch.randint(self.schedule.config.num_train_timesteps, (), generator=generator)
         signal = self.schedule.alphas_cumprod[timestep]
         velocity = self.schedule.config.prediction_type == "v_prediction"
         weight = torch.tensor(1.0)
-        if self.args.snr_gamma is not None:
+        if self.config.snr_gamma is not None:
             snr = signal / (1 - signal)
-            weight = snr.clamp(max=self.args.snr_gamma) / (snr + 1 if velocity else snr.clamp(min=1e-12))
+            weight = snr.clamp(max=self.config.snr_gamma) / (snr + 1 if velocity else snr.clamp(min=1e-12))
         return {
             "noisy": signal.sqrt() * latents + (1 - signal).sqrt() * noise,
             "target": signal.sqrt() * noise - (1 - signal).sqrt() * latents if velocity else noise,
@@ -69,7 +69,7 @@ class Sdxl(Recipe):
         }
 
     def predict(self, batch: Entry) -> Tensor:
-        text = self._embed(batch["ids"], batch["ids_2"]) if self.args.train_text_encoder else batch
+        text = self._embed(batch["ids"], batch["ids_2"]) if self.config.train_text_encoder else batch
         # The time ids are sizes in pixels. bf16 would round them, and the UNet embeds them in fp32.
         added = {"text_embeds": text["pooled"], "time_ids": batch["geometry"].float()}
         return self.denoiser(batch["noisy"], batch["timestep"], text["text"], added_cond_kwargs=added).sample

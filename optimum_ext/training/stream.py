@@ -22,19 +22,22 @@ def seed_for(*place: object) -> int:
 
 class Stream:
     def __init__(self, recipe: Recipe, store: Store, instances: list[Sample], classes: list[Sample], seed: int) -> None:
-        self.recipe, self.store, self.seed, self.args = recipe, store, seed, recipe.args
+        self.recipe, self.store, self.seed, self.config = recipe, store, seed, recipe.config
         self.sets = [instances, classes] if classes else [instances]
         self.length = max(map(len, self.sets))
-        self.per_step = self.args.train_batch_size * self.args.gradient_accumulation_steps * group.size()
+        self.per_step = self.config.train_batch_size * self.config.gradient_accumulation_steps * group.size()
         self.steps_per_epoch = -(-self.length // self.per_step)
         self._order = functools.lru_cache(2)(self._shuffled)
-        args, pipe = self.args, recipe.pipe
+        config, pipe = self.config, recipe.pipe
         vocabularies = [part.get_vocab() for name, part in pipe.components.items() if name.startswith("tokenizer")]
-        self.image_encoder = [fingerprint(recipe.vae), args.resolution, args.crop_resolution, args.center_crop]
+        self.image_encoder = [fingerprint(recipe.vae), config.resolution, config.crop_resolution, config.center_crop]
         self.text_encoder = [
-            fingerprint(*recipe.text_encoders), seed_for([sorted(words.items()) for words in vocabularies]),
-            args.train_text_encoder, args.max_sequence_length, args.complex_human_instruction,
-        ]  # fmt: skip
+            fingerprint(*recipe.text_encoders),
+            seed_for([sorted(words.items()) for words in vocabularies]),
+            config.train_text_encoder,
+            config.max_sequence_length,
+            config.complex_human_instruction,
+        ]
 
     def image_path(self, sample: Sample, flip: bool) -> Path:
         return self.store.path(self.image_encoder, sample.digest, flip)
@@ -43,13 +46,13 @@ class Stream:
         return self.store.path(self.text_encoder, caption)
 
     def encode_image(self, sample: Sample, flip: bool) -> Entry:
-        chance = 0.5 if self.args.center_crop else int(sample.digest[:8], 16) / 2**32  # one crop for each image
+        chance = 0.5 if self.config.center_crop else int(sample.digest[:8], 16) / 2**32  # one crop for each image
         return self.recipe.encode_image(decode_image(sample.read(), sample.name), chance, flip)
 
     def encode_all(self) -> None:
         recipe, samples = self.recipe, [sample for samples in self.sets for sample in samples]
-        flips = [False, True] if self.args.random_flip else [False]
-        captions = [sample.caption for sample in samples] + [""] * bool(self.args.proportion_empty_prompts)
+        flips = [False, True] if self.config.random_flip else [False]
+        captions = [sample.caption for sample in samples] + [""] * bool(self.config.proportion_empty_prompts)
         with recipe.using(recipe.vae):
             work = {self.image_path(s, f): functools.partial(self.encode_image, s, f) for s in samples for f in flips}
             self.store.fill(work, "images")
@@ -64,15 +67,15 @@ class Stream:
 
     def batch(self, step: int, part: int) -> Entry:
         """This rank's `part`-th batch of a step, on the host. An epoch's last step is filled from its first samples."""
-        args, rows = self.args, []
+        config, rows = self.config, []
         epoch, within = divmod(step, self.steps_per_epoch)
-        start = within * self.per_step + (part * group.size() + group.rank()) * args.train_batch_size
+        start = within * self.per_step + (part * group.size() + group.rank()) * config.train_batch_size
         for kind, samples in enumerate(self.sets):
-            for place in range(start, start + args.train_batch_size):
+            for place in range(start, start + config.train_batch_size):
                 sample = samples[self._order(epoch)[place % self.length] % len(samples)]
                 generator = torch.Generator().manual_seed(seed_for(self.seed, epoch, place, kind))
                 flip, blank = torch.rand(2, generator=generator).tolist()
-                caption = "" if blank < args.proportion_empty_prompts else sample.caption
-                row = self.recipe.example(*self.entries(sample, args.random_flip and flip < 0.5, caption), generator)
-                rows.append({**row, "weight": row["weight"] * (args.prior_loss_weight if kind else 1)})
+                caption = "" if blank < config.proportion_empty_prompts else sample.caption
+                row = self.recipe.example(*self.entries(sample, config.random_flip and flip < 0.5, caption), generator)
+                rows.append({**row, "weight": row["weight"] * (config.prior_loss_weight if kind else 1)})
         return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}

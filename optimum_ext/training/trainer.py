@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ..errors import OptimumExtError
 from ..graphs.trees import moved
 from ..parallel import group
+from .config import TrainingConfig
 from .recipe import Recipe
 from .store import Entry
 from .stream import Stream, seed_for
@@ -31,29 +32,31 @@ class Trainee(nn.Module):
 
 
 @contextlib.contextmanager
-def accelerator_for(args: Any, device: torch.device, on_host: bool) -> Iterator[Any]:
+def accelerator_for(config: TrainingConfig, device: torch.device, on_host: bool) -> Iterator[Any]:
     zero = None
     if group.under_deepspeed():
-        if args.mixed_precision == "fp16":
+        if config.mixed_precision == "fp16":
             raise OptimumExtError("--mixed_precision fp16 is not supported under --use_deepspeed. Use bf16.")
         group.join_deepspeed(device)
         zero = accelerate.DeepSpeedPlugin(
             hf_ds_config={
-                "train_micro_batch_size_per_gpu": args.train_batch_size,
-                "gradient_accumulation_steps": args.gradient_accumulation_steps,
-                "gradient_clipping": args.max_grad_norm,
+                "train_micro_batch_size_per_gpu": config.train_batch_size,
+                "gradient_accumulation_steps": config.gradient_accumulation_steps,
+                "gradient_clipping": config.max_grad_norm,
                 "zero_optimization": {"stage": 2, "reduce_bucket_size": 1 << 24, "overlap_comm": False},
             }
         )
     try:
         # The recipe does its own autocast. accelerate is told of fp16 alone, for the sake of its loss scaler.
         accelerator = accelerate.Accelerator(
-            cpu=on_host and zero is None, deepspeed_plugin=zero,
-            mixed_precision="fp16" if args.mixed_precision == "fp16" else "no",
-            gradient_accumulation_steps=args.gradient_accumulation_steps, project_dir=args.output_dir,
-            log_with=None if args.report_to == "none" else args.report_to,
-        )  # fmt: skip
-        accelerator.project_configuration.logging_dir = str(Path(args.output_dir, args.logging_dir))
+            cpu=on_host and zero is None,
+            deepspeed_plugin=zero,
+            mixed_precision="fp16" if config.mixed_precision == "fp16" else "no",
+            gradient_accumulation_steps=config.gradient_accumulation_steps,
+            project_dir=config.output_dir,
+            log_with=None if config.report_to == "none" else config.report_to,
+        )
+        accelerator.project_configuration.logging_dir = str(Path(config.output_dir, config.logging_dir))
         yield accelerator
         for tracker in accelerator.trackers:
             tracker.finish()
@@ -64,21 +67,23 @@ def accelerator_for(args: Any, device: torch.device, on_host: bool) -> Iterator[
 
 class Trainer:
     def __init__(self, recipe: Recipe, stream: Stream, accelerator: Any, total_steps: int) -> None:
-        self.recipe, self.stream, self.accelerator, self.args = recipe, stream, accelerator, recipe.args
-        args = self.args
+        self.recipe, self.stream, self.accelerator, self.config = recipe, stream, accelerator, recipe.config
+        config = self.config
         torch.manual_seed(seed_for(stream.seed, "adapters"))
         groups = recipe.make_trainable()
         self.weights = [weight for weights in groups for weight in weights]
-        scale = stream.per_step if args.scale_lr else 1
-        self.rates = [args.learning_rate * scale, *[args.text_encoder_lr] * (len(groups) - 1)]
+        scale = stream.per_step if config.scale_lr else 1
+        self.rates = [config.learning_rate * scale, *[config.text_encoder_lr] * (len(groups) - 1)]
         optimizer = torch.optim.AdamW(
             [{"params": weights, "lr": rate} for weights, rate in zip(groups, self.rates, strict=True)],
-            betas=(args.adam_beta1, args.adam_beta2), eps=args.adam_epsilon, weight_decay=args.adam_weight_decay,
-        )  # fmt: skip
+            betas=(config.adam_beta1, config.adam_beta2),
+            eps=config.adam_epsilon,
+            weight_decay=config.adam_weight_decay,
+        )
         # Only the schedule's function is kept: the rate follows from the step, so there is no state to resume.
-        schedule = get_scheduler(args.lr_scheduler, optimizer, None, args.lr_warmup_steps, total_steps)
+        schedule = get_scheduler(config.lr_scheduler, optimizer, None, config.lr_warmup_steps, total_steps)
         self.rate_factor = schedule.lr_lambdas[0]
-        self.ema = EMAModel(self.weights) if args.use_ema else None
+        self.ema = EMAModel(self.weights) if config.use_ema else None
         if self.ema:
             accelerator.register_for_checkpointing(self.ema)
         self.model, self.optimizer = accelerator.prepare(Trainee(self.weights, recipe.loss), optimizer)
@@ -86,7 +91,7 @@ class Trainer:
 
     def step(self, step: int) -> Tensor:
         """Returns this rank's loss, still on the device."""
-        accelerator, backend, parts = self.accelerator, self.recipe.backend, self.args.gradient_accumulation_steps
+        accelerator, backend, parts = self.accelerator, self.recipe.backend, self.config.gradient_accumulation_steps
         for settings, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
             settings["lr"] = rate * self.rate_factor(step)
         torch.manual_seed(seed_for(self.stream.seed, "dropout", step, group.rank()))
@@ -98,8 +103,8 @@ class Trainer:
                 accelerator.backward(loss)
                 total = total + loss.detach() / parts
             backend.step()
-        if self.args.max_grad_norm and not group.under_deepspeed():  # DeepSpeed clips and steps by itself
-            accelerator.clip_grad_norm_(self.weights, self.args.max_grad_norm)
+        if self.config.max_grad_norm and not group.under_deepspeed():  # DeepSpeed clips and steps by itself
+            accelerator.clip_grad_norm_(self.weights, self.config.max_grad_norm)
         self.optimizer.step()
         self.optimizer.zero_grad()
         if self.ema:

@@ -1,6 +1,5 @@
 """Prints the most private memory that this rank held while it loaded and sharded a checkpoint."""
 
-import argparse
 import sys
 import threading
 import time
@@ -24,7 +23,7 @@ def watch():
 
 
 threading.Thread(target=watch, daemon=True).start()
-model = image_to_text.load_model(argparse.Namespace(model_name_or_path=sys.argv[1], token=None))
+model = image_to_text.load_model(image_to_text.QuestionConfig(model_name_or_path=sys.argv[1]))
 optimum_ext.optimize(model, device="cpu", dtype=torch.bfloat16, tensor_parallel=True)
 peaks = group.gather(max(*seen, _resident("RssAnon")) - seen[0])
 if group.rank() == 0:
