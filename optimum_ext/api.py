@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from torch import nn
 
-from . import backends, patches, quantization
-from .compat import Module, accepts
+from . import backends, models, patches, quantization
+from .compat import accepts
 from .diffusion import network, pipeline
 from .embedding import towers
 from .errors import OptimumExtError
-from .generation import engine, loop, many
+from .generation import generate, many
+from .generation.runtime import add_cache_writers
 from .graphs import saved
 from .graphs.runtime import forward_from_host
 from .options import MAX_GRAPHS, PatchOptions, RunOptions
@@ -38,9 +40,9 @@ def patch(
     """
     options = PatchOptions(use_flash_attention, flash_attention_recompute, flash_attention_fast_softmax)
     if target is None:
-        patches.patch_from_now_on(options)
+        patches.patch_from_now_on(options, models.RULES)
     else:
-        patches.patch(target, options)
+        patches.patch(target, options, models.RULES)
     return target
 
 
@@ -64,6 +66,7 @@ def optimize(
     bucket_size: int | None = None,
     max_graphs: int = MAX_GRAPHS,
     prefix_cache: bool | int = True,
+    kv_cache_bytes: int | None = None,
     **patch_options: bool,
 ) -> T:
     """Prepare a model or pipeline for inference, in place: patch, shard, move, quantize, then graphs.
@@ -78,6 +81,7 @@ def optimize(
         bucket_size,
         max_graphs,
         prefix_cache,
+        kv_cache_bytes,
         ranks,
         exportable=ranks == 1 and not config,
         measuring=bool(config and config.measuring),
@@ -93,22 +97,24 @@ def optimize(
     if ranks > 1:
         backend.check_collectives(mode)
     whole = _unwrapped(target)
-    models = patches.components(whole).values()
+    components = patches.components(whole).values()
     patches.check_not_final(whole, "optimize")
     if any(type(module).__module__.startswith("optimum.habana") for _, module in patches.named_modules(whole)):
         raise OptimumExtError("This model is optimum-habana's. Drop adapt_transformers_to_gaudi(), or only call patch.")
     fp8 = config and quantization.Quantization(whole, config, place, dtype, ranks)
 
-    patches.patch(whole, dataclasses.replace(patches.options_of(patches.main_model(whole)), **patch_options))
+    patches.patch(
+        whole, dataclasses.replace(patches.options_of(patches.main_model(whole)), **patch_options), models.RULES
+    )
     if ranks > 1:
         shard.apply(whole, place, dtype)
-    for model in models:
-        engine.add_cache_writers(model)
+    for model in components:
+        add_cache_writers(model)
         move(model.eval(), place, dtype)
     if fp8:
         group.join(place)
         fp8.apply()
-    for model in models:
+    for model in components:
         if backend.has_own_linear:
             dense.apply(model, widen=backend.compute_dtype(dtype) != dtype)
         _install_runtimes(model, options)
@@ -119,11 +125,11 @@ def optimize(
 
 
 def generate_many(
-    model: Any, requests: Iterable[Mapping[str, Any]], *, batch_size: int = 8, **generate_options: Any
+    model: Any, requests: Iterable[Mapping[str, Any] | None], *, batch_size: int = 8, **generate_options: Any
 ) -> Iterator[tuple[int, torch.Tensor]]:
     """Answer single-row processor outputs in a batch that is kept full. Yields (index, new token ids) as each ends.
 
-    A request may carry its own `max_new_tokens`. Requests are read only when a row is free.
+    A request may carry settings of its own. Requests are read only when a row is free, and None means "nothing yet".
     """
     return many.generate_many(_unwrapped(model), requests, batch_size, generate_options)
 
@@ -156,16 +162,16 @@ def _unwrapped(target: Any) -> Any:
     return target.get_base_model() if hasattr(target, "get_base_model") else target
 
 
-def _install_runtimes(model: Module, options: RunOptions) -> None:
+def _install_runtimes(model: nn.Module, options: RunOptions) -> None:
     if hasattr(model, "lm_head") and hasattr(model, "generate"):
-        loop.Generating.attach(model, options)
+        generate.install(model, options)
         return
-    for tower in towers.towers(model):
-        towers.Encoder.attach(tower, options)
+    for tower in towers.find(model):
+        towers.install(tower, options)
     if getattr(getattr(model, "config", None), "force_upcast", False) and model.dtype == torch.float16:
         options = dataclasses.replace(options, graphs="off")  # the pipeline casts such a VAE to and fro at every call
     parts = network.networks(model)
     for part in parts:
-        network.Network.attach(part, options)
+        network.install(part, options)
     if not parts and accepts(model.forward, "timestep"):  # an unknown network gets its timesteps from the host too
         record.override(model, "forward", forward_from_host)

@@ -5,12 +5,15 @@ import inspect
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import masking_utils
-from transformers.models.clip.modeling_clip import CLIPEncoderLayer
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedModel, masking_utils
+from transformers.generation import GenerateDecoderOnlyOutput
+from transformers.models.clip.modeling_clip import CLIPAttention, CLIPEncoderLayer
+from transformers.models.llama.modeling_llama import LlamaAttention
 
-# A library module. The stubs type every attribute of one as `Tensor | Module`, which helps nobody.
-Module = Any
+# Their `forward` is generated, so there is no telling whose code it runs.
+OPAQUE_MODULES = (torch.jit.ScriptModule, torch.fx.GraphModule)
+GLOBAL_HOOKS = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
 
 _collector: Any = None
 if importlib.util.find_spec("transformers.utils.output_capturing"):
@@ -21,6 +24,8 @@ def accepts(function: Any, name: str) -> bool:
     return name in inspect.signature(function).parameters
 
 
+CACHE_KEYWORD = "cache" if accepts(GenerateDecoderOnlyOutput, "cache") else "past_key_values"
+_DEFAULTS_ARE_NONE = GenerationConfig().max_length is None
 _CLIP_TAKES_TWO_MASKS = accepts(CLIPEncoderLayer.forward, "causal_attention_mask")
 _ENCODERS_TAKE_READY_MASKS = hasattr(masking_utils, "create_bidirectional_mask") and not _CLIP_TAKES_TWO_MASKS
 
@@ -33,7 +38,7 @@ def dtype_keyword(loader: Any, dtype: torch.dtype | str) -> dict[str, Any]:
     return {"dtype" if renamed else "torch_dtype": dtype}
 
 
-def wants_attention_weights(attention: Module, keywords: dict[str, Any]) -> bool:
+def wants_attention_weights(attention: CLIPAttention | LlamaAttention, keywords: dict[str, Any]) -> bool:
     # transformers 5 gathers the weights with hooks, and some towers do not pass the keyword down.
     if _collector is not None and not torch.compiler.is_compiling():
         return "attentions" in (_collector.get() or ())
@@ -55,12 +60,12 @@ def update_cache(
     return key, value
 
 
-def tower_body(tower: Module) -> Module:
+def tower_body(tower: nn.Module) -> nn.Module:
     """The module that holds a vision tower's `embeddings` and `encoder`."""
     return getattr(tower, "vision_model", tower)
 
 
-def run_encoder_layer(layer: Module, hidden: Tensor, mask: Tensor | None) -> Tensor:
+def run_encoder_layer(layer: nn.Module, hidden: Tensor, mask: Tensor | None) -> Tensor:
     two_masks = _CLIP_TAKES_TWO_MASKS and "CLIP" in type(layer).__name__
     output = layer(hidden, mask, None) if two_masks else layer(hidden, mask)
     return output[0] if isinstance(output, tuple) else output
@@ -77,13 +82,21 @@ def text_tower_mask(mask: Tensor, causal: bool) -> Tensor:
     return keep
 
 
-def names_max_length(model: Module, keywords: dict[str, Any]) -> bool:
-    """Whether a `max_length` of 20 is the caller's own. transformers 4 cannot tell one in a config from its default."""
-    from transformers import GenerationConfig
-
-    configs = [config for config in (keywords.get("generation_config"), model.generation_config) if config]
-    in_config = GenerationConfig().max_length is None and any(config.max_length for config in configs)
-    return "max_length" in keywords or in_config
+def set_max_length(
+    model: PreTrainedModel, config: GenerationConfig, keywords: dict[str, Any], input_ids: Tensor
+) -> None:
+    """Have stock work out `max_length` and `min_length`. transformers 4 cannot tell a config's 20 from its default."""
+    configs = [one for one in (keywords.get("generation_config"), model.generation_config) if one]
+    in_config = _DEFAULTS_ARE_NONE and any(one.max_length is not None for one in configs)
+    is_default = keywords.get("max_length") is None and not in_config
+    model._prepare_generated_length(
+        generation_config=config,
+        has_default_max_length=is_default or config.max_new_tokens is not None,
+        has_default_min_length=True,
+        model_input_name="input_ids",
+        input_ids_length=input_ids.shape[1],
+        inputs_tensor=input_ids,
+    )
 
 
 def pooled(features: Any) -> Tensor:

@@ -9,6 +9,10 @@ class OptimumExtError(Exception):
     """A fault that the user can mend. The message names the cause and the remedy."""
 
 
+class InputError(OptimumExtError, ValueError):
+    """A bad argument. Stock raises `ValueError` for these, and callers may catch either."""
+
+
 class Uncovered(Exception):
     """The fast path does not cover this call, and the stock path should take it. The message says why."""
 

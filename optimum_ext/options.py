@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from .errors import OptimumExtError
+from .errors import InputError
 
 GRAPH_MODES = ("auto", "capture", "compile", "off")
 MAX_GRAPHS = 64
@@ -22,7 +22,7 @@ SCHEDULERS = {  # the commands' name: diffusers' class
 
 def check_positive(name: str, value: Any) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
-        raise OptimumExtError(f"{name} must be a positive whole number, not {value!r}.")
+        raise InputError(f"{name} must be a positive whole number, not {value!r}.")
 
 
 @dataclass(frozen=True)
@@ -38,15 +38,18 @@ class RunOptions:
     bucket_size: int | None = None
     max_graphs: int = MAX_GRAPHS
     prefix_cache: bool | int = True  # a number is the limit in bytes
+    kv_cache_bytes: int | None = None
     ranks: int = 1
     exportable: bool = True  # torch.export cannot trace DeepSpeed's or the quantizer's layers
     measuring: bool = False  # FP8 observers are watching: they must see every real value and no padding
 
     def __post_init__(self) -> None:
         if self.graphs not in GRAPH_MODES:
-            raise OptimumExtError(f"graphs must be one of {', '.join(GRAPH_MODES)}, not {self.graphs!r}.")
+            raise InputError(f"graphs must be one of {', '.join(GRAPH_MODES)}, not {self.graphs!r}.")
         check_positive("max_graphs", self.max_graphs)
         if self.bucket_size is not None:
             check_positive("bucket_size", self.bucket_size)
+        if self.kv_cache_bytes is not None:
+            check_positive("kv_cache_bytes", self.kv_cache_bytes)
         if not isinstance(self.prefix_cache, int) or self.prefix_cache < 0:
-            raise OptimumExtError(f"prefix_cache must be True, False or a number of bytes, not {self.prefix_cache!r}.")
+            raise InputError(f"prefix_cache must be True, False or a number of bytes, not {self.prefix_cache!r}.")

@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from . import backends, patches
-from .generation.engine import Engine
+from . import backends, models, patches
+from .generation.runtime import Generating
 from .graphs.runtime import device_of
 from .parallel import group
 from .patches import record
@@ -33,6 +33,8 @@ class Report:
     tokens_reused: int = 0  # of prompts, from the prefix cache
     prefix_bytes: int = 0
     slow_calls: dict[str, int] = field(default_factory=dict)  # why: calls
+    kv_cache_bytes: int = 0
+    preemptions: int = 0
 
     def __str__(self) -> str:
         lines = []
@@ -44,7 +46,7 @@ class Report:
                 value = "; ".join(f"{key} ({count})" for key, count in counts.items()) or "none"
             elif isinstance(value, list):
                 value = f"{len(value)} layers"
-            lines.append(f"{name.replace('_', ' ') + ':':<15}{value}")
+            lines.append(f"{name.replace('_', ' ') + ':':<16}{value}")
         return "\n".join(lines)
 
 
@@ -55,11 +57,13 @@ def describe(target: Any) -> Report:
     backend = backends.of(device)
     report = Report(str(device), str(next(main.parameters()).dtype).removeprefix("torch."), backend.mode("off"))
     for name, module in modules:
-        state, rule, kind = record.find(module), patches.rule_for(module), type(module).__name__
+        state, rule, kind = record.find(module), models.RULES.find(module), type(module).__name__
         if rule and state and state.options and not rule.obstacle(module):
             report.patched[kind] = report.patched.get(kind, 0) + 1
         elif rule:
-            report.left[name] = rule.obstacle(module) or "not patched"
+            report.left[name] = rule.obstacle(module) or (
+                "its forward is wrapped" if patches.is_wrapped(module) else "not patched"
+            )
         elif kind.endswith("Attention"):
             report.left[name] = f"{kind} is not a supported layer"
         if state and state.sharded:
@@ -79,8 +83,8 @@ def describe(target: Any) -> Report:
             report.evictions += graphs.evictions
             report.fast_calls += runtime.fast_calls
             report.slow_calls = dict(Counter(report.slow_calls) + runtime.stock_calls)
-            if isinstance(runtime, Engine) and not runtime.obstacle:
-                report.decode_steps, report.tokens_reused = runtime.steps, runtime.reused
-                report.tiles_encoded = runtime.vision.encoded if runtime.vision else 0
-                report.prefix_bytes = runtime.prefixes.bytes + (runtime.vision.kept_bytes if runtime.vision else 0)
+            if isinstance(runtime, Generating):
+                vars(report).update(vars(runtime.counts))
+                if engine := runtime.built_engine:
+                    report.prefix_bytes, report.kv_cache_bytes = engine.prefix_bytes, engine.pool_bytes
     return report

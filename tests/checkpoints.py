@@ -14,15 +14,29 @@ TEMPLATE = (
 )
 
 
+SQUARE = {"size": {"shortest_edge": 16}, "crop_size": {"height": 16, "width": 16}}
+LLAVA = {"patch_size": 4, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+
+
+def llava_processor():
+    return T.LlavaProcessor(T.CLIPImageProcessor(**SQUARE), tokenizer(), chat_template=TEMPLATE, **LLAVA)
+
+
+def llava_next_processor():
+    images = T.LlavaNextImageProcessor(**SQUARE, image_grid_pinpoints=samples.PINPOINTS)
+    return T.LlavaNextProcessor(images, tokenizer(), chat_template=TEMPLATE, **LLAVA)
+
+
+def idefics3_processor():
+    tiles = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
+    words = tokenizer(["<fake_token_around_image>", "<end_of_utterance>", "<global-img>", *tiles])
+    images = T.Idefics3ImageProcessor(size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
+    return T.Idefics3Processor(images, words, image_seq_len=4, chat_template=TEMPLATE)
+
+
 def llava_next(folder, model=None):
     (model or samples.vlm("llava_next")).save_pretrained(folder)
-    images = T.LlavaNextImageProcessor(
-        size={"shortest_edge": 16}, crop_size={"height": 16, "width": 16}, image_grid_pinpoints=samples.PINPOINTS
-    )
-    T.LlavaNextProcessor(
-        images, tokenizer(), patch_size=4, vision_feature_select_strategy="default", chat_template=TEMPLATE,
-        num_additional_image_tokens=1,
-    ).save_pretrained(folder)  # fmt: skip
+    llava_next_processor().save_pretrained(folder)
     return folder
 
 

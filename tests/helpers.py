@@ -24,6 +24,14 @@ def assert_generates_as_stock(fast, stock, inputs, **options):
     return expected[:, inputs["input_ids"].shape[1] :]
 
 
+def assert_logits_as_stock(fast, stock, inputs, steps=3):
+    """Tokens alone would hide a small error."""
+    before = optimum_ext.report(fast).fast_calls
+    options = {"max_new_tokens": steps, "min_new_tokens": steps, "output_logits": True, "return_dict_in_generate": True}
+    ours, expected = (torch.stack(model.generate(**inputs, **options).logits) for model in (fast, stock))
+    assert samples.error(ours, expected) < 1e-5 and optimum_ext.report(fast).fast_calls == before + 1
+
+
 def draw(pipe, seed=0, **options):
     defaults = {"prompt": "a cat", "num_inference_steps": 4, "output_type": "pt"}
     if "Sana" in type(pipe).__name__:

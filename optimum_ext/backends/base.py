@@ -1,7 +1,8 @@
 """The interface that every device implements, with torch's own kernels as the default."""
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -46,6 +47,7 @@ class Backend:
     prefix_bytes = 2 << 30
     benchmark_side = 4096  # of a matrix large enough to reach the device's limits
     saves: str | None = None  # how graphs reach another process: as "packages", or as "recipes"
+    compiles_each_shape = False  # even for a lone op outside any graph
     has_own_linear = False  # whether `linear` can beat torch's
 
     @property
@@ -166,6 +168,16 @@ class Backend:
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return torch.compile(function, dynamic=False)
+
+    @contextlib.contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        """Torch's generators start from `seed` for a while. The host's then goes on where it was."""
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)
+            yield
+
+    def total_memory(self) -> int:
+        return self.api.mem_get_info()[1]
 
     def memory_in_use(self) -> int:
         return self.api.memory_allocated()

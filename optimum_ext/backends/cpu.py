@@ -106,6 +106,9 @@ class Cpu(Backend):
     def synchronize(self) -> None:
         pass
 
+    def total_memory(self) -> int:
+        return psutil.virtual_memory().total
+
     def memory_in_use(self) -> int:
         return _resident("VmRSS")
 

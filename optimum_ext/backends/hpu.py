@@ -19,6 +19,7 @@ class Hpu(Backend):
     name = "hpu"
     collectives = "hccl"
     has_fp8 = True
+    compiles_each_shape = True
     saves = "recipes"
 
     @property

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 import transformers
+from transformers import PreTrainedModel
 
 from .. import api, compat
-from ..compat import Module
 from ..embedding import batches
 from ..io import loading
 from . import real_shapes
@@ -17,7 +17,7 @@ from .harness import Sample, Setup, Workload
 _BATCH = 32
 
 
-def _load(setup: Setup, side: str) -> Module:
+def _load(setup: Setup, side: str) -> PreTrainedModel:
     model = (
         loading.pretrained(transformers.AutoModel, setup.model, setup.dtype)
         if setup.model

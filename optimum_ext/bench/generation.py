@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 import transformers
+from transformers import PreTrainedModel
 
 from .. import api
-from ..compat import Module
 from ..graphs.trees import moved
 from ..io import loading
 from ..io.images import SAMPLE_IMAGE, load_image
@@ -39,13 +39,15 @@ def _prompter(setup: Setup, **options: Any) -> Prompter:
     return Prompter(processor, config, options)
 
 
-def _load(setup: Setup, side: str, **changes: Any) -> Module:
+def _load(setup: Setup, side: str, **changes: Any) -> PreTrainedModel:
     options = {**setup.options, "prefix_cache": False, **changes}
     model = loading.pretrained(transformers.AutoModelForImageTextToText, setup.model or MODEL, options["dtype"])
     return api.optimize(model, **options) if side == "ours" else model.to(setup.device)
 
 
-def timed_answer(setup: Setup, model: Module, side: str, inputs: dict[str, Any], tokens: int = NEW_TOKENS) -> Sample:
+def timed_answer(
+    setup: Setup, model: PreTrainedModel, side: str, inputs: dict[str, Any], tokens: int = NEW_TOKENS
+) -> Sample:
     options: dict[str, Any] = {"max_new_tokens": tokens, "min_new_tokens": tokens, "do_sample": False}
     steps: list[float] = []
     stamps = Stamps()

@@ -8,7 +8,6 @@ import torch
 import transformers as T
 from accelerate import init_empty_weights
 
-from ..compat import Module
 from ..doctor import samples
 
 _CLIP_L = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
@@ -36,7 +35,7 @@ _SDXL_UNET = {
 }
 
 
-def _filled(build: Callable[[], Module], dtype: torch.dtype) -> Module:
+def _filled(build: Callable[[], samples.Model], dtype: torch.dtype) -> samples.Model:
     """Billions of fresh random numbers take minutes, so weights are cut from one pool, the same every time."""
     with init_empty_weights():
         model = build()
@@ -51,13 +50,13 @@ def _filled(build: Callable[[], Module], dtype: torch.dtype) -> Module:
     return model.eval()
 
 
-def clip(dtype: torch.dtype) -> Module:
+def clip(dtype: torch.dtype) -> T.CLIPModel:
     """ViT-L/14-336."""
     config = T.CLIPConfig(text_config=dict(_CLIP_L), vision_config=dict(_VIT_L_336), projection_dim=768)
     return _filled(lambda: T.CLIPModel(config), dtype)
 
 
-def llava_next_mistral(dtype: torch.dtype) -> Module:
+def llava_next_mistral(dtype: torch.dtype) -> T.LlavaNextForConditionalGeneration:
     text = T.MistralConfig(vocab_size=32064, sliding_window=None, rope_theta=1e6, max_position_embeddings=32768)
     config = T.LlavaNextConfig(vision_config=T.CLIPVisionConfig(**_VIT_L_336), text_config=text)
     return _filled(lambda: T.LlavaNextForConditionalGeneration(config), dtype)

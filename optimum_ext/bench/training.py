@@ -13,6 +13,7 @@ import torch
 from .. import patches
 from ..io import loading
 from ..io.images import SAMPLE_IMAGE
+from ..models import RULES
 from ..options import PatchOptions
 from ..training import data, store
 from ..training.sdxl import Sdxl
@@ -64,7 +65,7 @@ def train(setup: Setup) -> Workload:
         recipe.place_models()
         stream = (Stream if side == "ours" else Uncached)(recipe, store.Store(Path(folder)), samples, [], seed=0)
         if side == "ours":
-            patches.patch(pipe, PatchOptions(flash_attention_recompute=True))
+            patches.patch(pipe, PatchOptions(flash_attention_recompute=True), RULES)
             stream.encode_all()
         accelerator = cleanup.enter_context(accelerator_for(config, setup.device, setup.on_cpu))
         trainer = Trainer(recipe, stream, accelerator, _STEPS)

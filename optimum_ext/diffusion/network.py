@@ -6,46 +6,36 @@ from numbers import Real
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .. import patches
-from ..compat import Module
+from .. import models
 from ..errors import Uncovered
 from ..graphs import snapshot, trees
 from ..graphs.runtime import Runtime, by_name
-from ..models import unet
+from ..models.base.denoiser import KeysAndValues
 from ..options import RunOptions
 from ..patches import record
 
-_DENOISERS = ("UNet2DConditionModel", "SanaTransformer2DModel", "FluxTransformer2DModel")
-_NETWORKS = (*_DENOISERS, "ControlNetModel", "Encoder", "Decoder")
-_NUMBERS = ("timestep", "conditioning_scale")  # passed as tensors, so that a new value needs no new graph
-_CROSS_ATTENTION = ("BasicTransformerBlock", "SanaTransformerBlock")
-Context = list[tuple[Tensor, Tensor]]
+
+def networks(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if models.is_denoiser(module)]
 
 
-def networks(model: Module) -> list[Module]:
-    return [module for module in model.modules() if patches.origin(module) in _NETWORKS]
+def install(module: nn.Module, options: RunOptions) -> None:
+    record.override(module, "forward", forward)
+    Network.attach(module, options)
 
 
-def forward(network: Module, *args: Any, **kwargs: Any) -> Any:
+def forward(network: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return Network.of(network)(by_name(network, "forward", args, kwargs))
 
 
 class Network(Runtime):
-    def __init__(self, model: Module, options: RunOptions) -> None:
+    def __init__(self, model: nn.Module, options: RunOptions) -> None:
         super().__init__(model, options)
         self.in_pipeline = False
         self.known: tuple[Any, ...] | None = None  # the text embeddings, what identified them, and their context
-        self.blocks = [
-            block
-            for block in model.modules()
-            if patches.origin(block) in _CROSS_ATTENTION and block.attn2 is not None and block.attn2.is_cross_attention
-        ]
-
-    @staticmethod
-    def install(network: Module) -> None:
-        record.override(network, "forward", forward)
+        self.denoiser = models.denoiser_of(model)
 
     def set_in_pipeline(self, inside: bool) -> None:
         """Results are carried over only between the steps of one pipeline call.
@@ -54,7 +44,7 @@ class Network(Runtime):
         """
         with self.lock:
             self.in_pipeline, self.known = inside, None
-            self.graphs.epoch += 1
+            self.graphs.invalidate_inputs()
 
     def __call__(self, inputs: dict[str, Any]) -> Any:
         if not self.training(*inputs.values()):
@@ -69,17 +59,21 @@ class Network(Runtime):
     def _run(self, inputs: dict[str, Any]) -> Any:
         if self.refresh() or not self.in_pipeline:
             self.set_in_pipeline(self.in_pipeline)
-        numbers = {name: torch.tensor(float(inputs[name])) for name in _NUMBERS if isinstance(inputs.get(name), Real)}
+        names = self.denoiser.tensor_arguments
+        numbers = {name: torch.tensor(float(inputs[name])) for name in names if isinstance(inputs.get(name), Real)}
         result = self.graphs.run(self.denoise, {**inputs, **numbers}, self._context(inputs))
-        if patches.origin(self.model) != "ControlNetModel":  # whose step ends with the UNet's
+        if self.denoiser.ends_step:
             self.backend.step()
         self.fast_calls += 1
         return result
 
-    def _context(self, inputs: dict[str, Any]) -> Context | None:
+    def _context(self, inputs: dict[str, Any]) -> KeysAndValues | None:
         """The cross-attention keys and values, computed once for each prompt."""
         text = inputs.get("encoder_hidden_states")
-        if not (self.in_pipeline and self._reusing() and isinstance(text, Tensor)) or self.graphs.obstacle:
+        if (
+            not (self.in_pipeline and self.denoiser.cross_attentions() and isinstance(text, Tensor))
+            or self.graphs.obstacle
+        ):
             return None
         if text.is_inference():  # a callback could write to it unnoticed
             return None
@@ -89,22 +83,12 @@ class Network(Runtime):
             self.known = (text, identity, self.graphs.run(self.project, text, scale))
         return self.known[2]
 
-    def _reusing(self) -> list[Module]:
-        """The layers whose keys and values depend on the text alone."""
-        model = self.model
-        projection = getattr(getattr(model, "config", None), "encoder_hid_dim_type", None)
-        if projection not in (None, "ip_image_proj") or getattr(model, "text_encoder_hid_proj", None):
-            return []
-        return [block.attn2 for block in self.blocks if not unet.obstacle(block.attn2)]
-
-    def project(self, text: Tensor, lora_scale: float) -> Context:
+    def project(self, text: Tensor, lora_scale: float) -> KeysAndValues:
         with _lora_scaled(self.model, lora_scale):
-            if hasattr(self.model, "caption_projection"):
-                text = self.model.caption_norm(self.model.caption_projection(text))
-            return [unet.keys_and_values(layer, text, cross=True) for layer in self._reusing()]
+            return self.denoiser.project(text)
 
-    def denoise(self, inputs: dict[str, Any], context: Context | None) -> Any:
-        records = [layer._optimum_ext for layer in self._reusing()] if context else []
+    def denoise(self, inputs: dict[str, Any], context: KeysAndValues | None) -> Any:
+        records = [record.record_of(layer) for layer in self.denoiser.cross_attentions()] if context else []
         for state, pair in zip(records, context or [], strict=True):
             state.context = pair
         try:
@@ -115,7 +99,7 @@ class Network(Runtime):
 
 
 @contextlib.contextmanager
-def _lora_scaled(model: Module, scale: float) -> Iterator[None]:
+def _lora_scaled(model: nn.Module, scale: float) -> Iterator[None]:
     if scale == 1:
         yield
         return

@@ -153,7 +153,7 @@ def _fp8(device: torch.device) -> float:
             ours.generate(**inputs, max_new_tokens=4)
             if mode == "MEASURE":
                 api.finish_measurement(ours)
-        group.gather(None)
+        group.barrier()
     return error(ours(**moved(inputs, device)).logits, stock(**inputs).logits)
 
 

@@ -2,16 +2,16 @@
 
 import string
 import sys
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import diffusers as D
 import torch
 import transformers as T
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..compat import Module
-
+Model = TypeVar("Model", bound=nn.Module)
 IMAGE_TOKEN, PAD, VOCABULARY = 100, 0, 101
 TILE = 16
 PINPOINTS = [[16, 32], [32, 16], [32, 32], [48, 16], [16, 48]]
@@ -36,10 +36,9 @@ TEXT = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
-VLMS = ("llava", "llava_next", "llava_onevision", "idefics3", "smolvlm")
 
 
-def randomized(model: Module, seed: int = 0) -> Module:
+def randomized(model: Model, seed: int = 0) -> Model:
     """Biases start at zero and norms at one, which hides faults. Give every weight a value that matters."""
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
@@ -59,11 +58,11 @@ def decoder_config(family: str, **changes: Any) -> Any:
     return T.AutoConfig.for_model(family, **{**TEXT, **extra, **changes})
 
 
-def decoder(family: str, **changes: Any) -> Module:
+def decoder(family: str, **changes: Any) -> T.PreTrainedModel:
     return randomized(T.AutoModelForCausalLM.from_config(decoder_config(family, **changes)))
 
 
-def clip(family: str = "clip", **text_changes: Any) -> Module:
+def clip(family: str = "clip", **text_changes: Any) -> T.PreTrainedModel:
     text = {**TEXT, "num_attention_heads": 3, "max_position_embeddings": 77, **text_changes}
     text = {key: value for key, value in text.items() if key not in ("head_dim", "num_key_value_heads")}
     text |= {"projection_size": 32} if family == "siglip" else {}
@@ -72,7 +71,7 @@ def clip(family: str = "clip", **text_changes: Any) -> Module:
     )
 
 
-def vlm(family: str = "llava_next", text: Any = None, vision: Any = None, **changes: Any) -> Module:
+def vlm(family: str = "llava_next", text: Any = None, vision: Any = None, **changes: Any) -> T.PreTrainedModel:
     decoders = {"llava_next": "mistral", "llava_onevision": "qwen2"}
     settings = {"text_config": decoder_config(decoders.get(family, "llama"), **(text or {}))}
     vision = {**VISION, **(vision or {})}
@@ -87,7 +86,9 @@ def vlm(family: str = "llava_next", text: Any = None, vision: Any = None, **chan
     return randomized(model)
 
 
-def vlm_inputs(model: Module, rows: list[tuple[int, list[tuple[int, int]]]], seed: int = 0) -> dict[str, Any]:
+def vlm_inputs(
+    model: T.PreTrainedModel, rows: list[tuple[int, list[tuple[int, int]]]], seed: int = 0
+) -> dict[str, Any]:
     """What a processor would give for rows of (text length, image sizes), padded on the left."""
     generator = torch.Generator().manual_seed(seed)
     sizes = [size for _, own in rows for size in own]
@@ -100,7 +101,9 @@ def vlm_inputs(model: Module, rows: list[tuple[int, list[tuple[int, int]]]], see
     return {"input_ids": ids, "attention_mask": (ids != PAD).long(), **inputs}
 
 
-def _images(model: Module, rows: list[list[tuple[int, int]]], generator: Any) -> tuple[dict[str, Any], list[int]]:
+def _images(
+    model: T.PreTrainedModel, rows: list[list[tuple[int, int]]], generator: Any
+) -> tuple[dict[str, Any], list[int]]:
     """The image inputs, and how many image tokens each row needs by the stock model's own count."""
     config, side = model.config, model.config.vision_config.image_size
     sizes = [size for own in rows for size in own]
@@ -126,7 +129,7 @@ def _images(model: Module, rows: list[list[tuple[int, int]]], generator: Any) ->
     return inputs, [sum(next(lengths) for _ in own) for own in rows]
 
 
-def unet(**changes: Any) -> Module:
+def unet(**changes: Any) -> D.ModelMixin:
     settings = {
         "sample_size": 8,
         "block_out_channels": (16, 40),
@@ -140,12 +143,12 @@ def unet(**changes: Any) -> Module:
     return randomized(D.UNet2DConditionModel(**{**settings, **changes}))
 
 
-def vae() -> Module:
+def vae() -> D.ModelMixin:
     blocks = {"down_block_types": ("DownEncoderBlock2D",) * 2, "up_block_types": ("UpDecoderBlock2D",) * 2}
     return randomized(D.AutoencoderKL(block_out_channels=(8, 16), norm_num_groups=4, sample_size=16, **blocks))
 
 
-def sana(**changes: Any) -> Module:
+def sana(**changes: Any) -> D.ModelMixin:
     settings = {
         "in_channels": 4,
         "out_channels": 4,
@@ -162,19 +165,20 @@ def sana(**changes: Any) -> Module:
     return randomized(D.SanaTransformer2DModel(**{**settings, **changes}))
 
 
-def tokenizer(**options: Any) -> Any:
-    """One token a character, in the sample models' vocabulary."""
-    words = ["<pad>", "<s>", "</s>", "<unk>", *string.printable[:95], "\n", "<image>"]
+def tokenizer(markers: Sequence[str] = (), **options: Any) -> Any:
+    """One token a character, in the sample models' vocabulary. `markers` take the places of the last punctuation."""
+    characters = string.printable[: 94 - len(markers)]
+    words = ["<pad>", "<s>", "</s>", "<unk>", *characters, *markers, " ", "\n", "<image>"]
     core = Tokenizer(models.WordLevel({word: place for place, word in enumerate(words)}, unk_token="<unk>"))
     core.pre_tokenizer = pre_tokenizers.Split(Regex("[\\s\\S]"), "isolated")
     core.decoder = decoders.Fuse()
-    core.add_special_tokens(["<image>"])
+    core.add_special_tokens([*markers, "<image>"])
     special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
     names = ["input_ids", "attention_mask"]
     return T.PreTrainedTokenizerFast(tokenizer_object=core, model_input_names=names, **special, **options)
 
 
-def text_encoder(kind: Any = None, width: int = 48, seed: int = 0) -> Module:
+def text_encoder(kind: Any = None, width: int = 48, seed: int = 0) -> T.PreTrainedModel:
     sizes = {"hidden_size": width, "intermediate_size": 37, "num_hidden_layers": 2, "num_attention_heads": 2}
     tokens = {"vocab_size": VOCABULARY, "pad_token_id": PAD, "bos_token_id": 1, "eos_token_id": 2}
     config = T.CLIPTextConfig(max_position_embeddings=20, projection_dim=24, **sizes, **tokens)

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from .. import compat
-from ..compat import Module
 
 
 def _unit(features: Any) -> Tensor:
@@ -17,7 +17,7 @@ def _unit(features: Any) -> Tensor:
 
 
 @torch.no_grad()
-def texts(model: Module, ids: list[list[int]], batch_size: int, equal_lengths: bool = False) -> Tensor:
+def texts(model: PreTrainedModel, ids: list[list[int]], batch_size: int, equal_lengths: bool = False) -> Tensor:
     """Unit embeddings, in the order given. Texts of like length share a batch, so little of it is padding.
 
     CLIP's text tower is causal and pools at the end token, so what follows that needs no mask. With `equal_lengths`
@@ -33,7 +33,7 @@ def texts(model: Module, ids: list[list[int]], batch_size: int, equal_lengths: b
 
 
 @torch.no_grad()
-def images(model: Module, pixels: Iterable[Tensor], batch_size: int) -> list[Tensor]:
+def images(model: PreTrainedModel, pixels: Iterable[Tensor], batch_size: int) -> list[Tensor]:
     """Unit embeddings of [3, H, W] images, which are read lazily."""
     remaining = iter(pixels)
     rows: list[Tensor] = []

@@ -1,40 +1,36 @@
-"""The towers of CLIP and SigLIP, in bucketed graphs."""
+"""The towers of dual encoders, in bucketed graphs."""
 
 from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from .. import compat, patches
-from ..compat import Module
+from .. import compat, models
 from ..errors import Uncovered
 from ..graphs import trees
 from ..graphs.buckets import batch_bucket, bucket
 from ..graphs.runtime import Runtime, by_name
+from ..options import RunOptions
 from ..patches import record
 
 _TEXT_STEP = 16
 
 
-def towers(model: Module) -> list[Module]:
-    """The CLIP and SigLIP modules that hold `embeddings` and an `encoder`."""
-    return [
-        module
-        for module in model.modules()
-        if (patches.origin(module) or "").startswith(("CLIP", "Siglip")) and "encoder" in module._modules
-    ]
+def find(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if models.tower_of(module)]
 
 
-def forward(tower: Module, *args: Any, **kwargs: Any) -> Any:
+def install(module: nn.Module, options: RunOptions) -> None:
+    record.override(module, "forward", forward)
+    Encoder.attach(module, options)
+
+
+def forward(tower: nn.Module, *args: Any, **kwargs: Any) -> Any:
     given = by_name(tower, "forward", args, kwargs)
     return Encoder.of(tower)({name: value for name, value in given.items() if value is not None})
 
 
 class Encoder(Runtime):
-    @staticmethod
-    def install(tower: Module) -> None:
-        record.override(tower, "forward", forward)
-
     def __call__(self, inputs: dict[str, Any]) -> Any:
         if self.bucketed and not self.training(*inputs.values()):
             try:
@@ -47,7 +43,8 @@ class Encoder(Runtime):
 
     @property
     def causal(self) -> bool:
-        return "CLIP" in type(self.model).__name__
+        tower = models.tower_of(self.model)
+        return tower is not None and tower.causal
 
     def encode(self, inputs: dict[str, Any]) -> Any:
         if "attention_mask" in inputs:
@@ -62,11 +59,13 @@ class Encoder(Runtime):
             raise Uncovered("its inputs have an unusual shape")
         if inputs.get("output_attentions", self.model.config.output_attentions):
             raise Uncovered("output_attentions is set")
-        self.refresh()
-        self.graphs.epoch += 1
+        self.graphs.refresh()
+        if self.graphs.obstacle:
+            raise Uncovered(self.graphs.obstacle)
+        self.graphs.invalidate_inputs()
         rows, length = main.shape[:2]
         wide_rows, wide_length = batch_bucket(rows) if self.padded else rows, length
-        if text and self.causal and self.padded:  # SigLIP pools its last position, so its texts keep their length
+        if text and self.causal and self.padded:
             limit = self.model.config.max_position_embeddings
             wide_length = max(length, min(bucket(length, _TEXT_STEP, self.options.bucket_size), limit))
         for name, tensor in tensors.items():

@@ -1,1 +1,1 @@
-"""Static-shape generation: shapes are decided on the host, and state lives on the device."""
+"""Generation: one engine, with a scheduler on the host and a runner on the device, and its clients."""

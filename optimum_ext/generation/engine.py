@@ -1,178 +1,231 @@
-"""A generating model's runtime: its decoder, vision pool and caches."""
+"""The engine: it takes requests, and at each step prefills a chunk's worth, decodes, and samples.
 
-from typing import Any
+It is not safe for threads, and does not watch the model. `Generating` does both for it.
+"""
+
+import dataclasses
+import itertools
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from .. import compat, patches
-from ..compat import Module
-from ..errors import Uncovered
-from ..graphs import snapshot, trees
-from ..graphs.buckets import bucket
-from ..graphs.cache import Key, State
-from ..graphs.runtime import Runtime
-from ..layers.cache import KVCache
-from ..models.llama import FAMILIES
+from ..errors import OptimumExtError, warn
+from ..graphs.buckets import batch_bucket, power_of_two
+from ..graphs.cache import GraphCache
+from ..models.base import Decoder, Vision
 from ..options import RunOptions
-from ..patches import record
-from . import request
-from .decoder import Decoder
-from .images import tile_tokens
-from .prefixes import Prefixes
-from .vision import Vision
+from .blocks import BLOCK_SIZE, BlockManager, blocks_for
+from .features import FeaturePool
+from .memory import Budget
+from .request import Counts, Group, Request
+from .runner import Runner
+from .sampler import Sampler
+from .scheduler import Chunk, Scheduler
+from .shapes import Shapes
 
-_BODIES = ("LlavaModel", "LlavaNextModel", "LlavaOnevisionModel", "Idefics3Model", "SmolVLMModel")
-_TOWERS = ("CLIPVision", "SiglipVision", "Idefics3Vision", "SmolVLMVision")
-_DECODERS = tuple(f"{family}Model" for family in FAMILIES)
-_PROMPT_STEP, _CACHE_STEP = 128, 256
-_NO_POOL = State(("none",), {})
-_IDLE_CACHES = 4  # kept with their graphs between calls
+_DEFAULT_ROWS = 64  # requests that can run at once, unless one call has more
 
 
-def parts(model: Module) -> tuple[Module, Module | None]:
-    """The text decoder, and the module that joins it to a vision tower if there is one."""
-    inner = getattr(model, "model", None)
-    if inner is None or not patches.origin(model) or not hasattr(model, "lm_head"):
-        raise Uncovered("it is not a stock model of a supported family")
-    body = inner if patches.origin(inner) in _BODIES else None
-    text = inner if body is None else getattr(body, "language_model", None) or body.text_model
-    if patches.origin(text) not in _DECODERS:
-        raise Uncovered(f"its decoder is a {type(text).__name__}")
-    if body is not None:
-        tower = compat.tower_body(getattr(body, "vision_tower", body))
-        if not (patches.origin(tower) or "").startswith(_TOWERS):
-            raise Uncovered(f"its vision tower is a {type(tower).__name__}")
-    if "dynamic" in text.rotary_emb.rope_type or text.rotary_emb.rope_type == "longrope":
-        raise Uncovered(f"its {text.rotary_emb.rope_type} rotary embedding changes with the length")
-    if not all(patches.rule_for(layer.self_attn) for layer in text.layers):
-        raise Uncovered("its attention layers are not stock")
-    return text, body
+class Output(NamedTuple):
+    request: Request
+    token_id: int
+    finish_reason: str | None
 
 
-def add_cache_writers(model: Module) -> None:
-    """Must follow sharding, which sets the head count, and precede quantizing, which looks for these modules."""
-    try:
-        text, _ = parts(model)
-    except Uncovered:
-        return
-    for layer in text.layers:
-        attention = layer.self_attn
-        for name in ("k_cache", "v_cache"):
-            record.add_child(attention, name, KVCache(attention.k_proj.weight.shape[0] // attention.head_dim))
+class Restart(Exception):
+    """A call's work so far is void, through no fault of its own. The message says why."""
 
 
-class Engine(Runtime):
-    def __init__(self, model: Module, options: RunOptions) -> None:
-        super().__init__(model, options)
-        self.idle: list[State] = []  # caches that no call is using, least recently used first
-        self.steps = self.reused = 0  # decode steps, and prompt tokens found among the prefixes
-        self.era = 0  # rises when the weights change
-        self.vision: Vision | None = None
-        self.obstacle: str | None = None
-        try:
-            text, self.body = parts(model)
-        except Uncovered as reason:
-            self.obstacle = str(reason)
-            return
-        self.decoder = Decoder(model, text, self.body)
-        towers = [] if self.body is None else [self.body, *self.body.children()]
-        self.containers = [model, text, *(module for module in towers if hasattr(module, "config"))]
-        self._new_stores()
+class Engine:
+    def __init__(
+        self,
+        decoder: Decoder,
+        vision: Vision | None,
+        graphs: GraphCache,
+        options: RunOptions,
+        shapes: Shapes,
+        counts: Counts,
+    ) -> None:
+        self.graphs, self.options, self.shapes, self.counts = graphs, options, shapes, counts
+        self.budget = Budget.of(decoder, vision is not None, options, graphs.backend)
+        self.features = FeaturePool(vision, graphs, self.budget.feature_bytes, counts) if vision else None
+        self.runner = Runner(decoder, self.features, graphs, self.budget.num_blocks)
+        self.sampler = Sampler(graphs, _DEFAULT_ROWS, decoder.vocab_size)
+        self.scheduler = self._new_scheduler(self.budget.num_blocks)
+        self._outputs: list[Output] = []
 
-    def _layout(self) -> tuple[Any, ...]:
-        """What the caches and the pool are sized by."""
-        text = self.decoder.text
-        return text.norm.weight.dtype, text.config.vocab_size, self.body and tile_tokens(self.body.config)
-
-    def _new_stores(self) -> None:
-        asked = self.options.prefix_cache
-        budget = 0 if self.options.measuring else self.backend.prefix_bytes if asked is True else int(asked)
-        self.layout = self._layout()
-        self.vision = None if self.body is None else Vision(self.body, self.graphs, budget // 4)
-        self.prefixes = Prefixes(budget - (self.vision.kept_bytes if self.vision else 0))
-        self.probed: Tensor | None = None
+    def _new_scheduler(self, num_blocks: int) -> Scheduler:
+        blocks = BlockManager(num_blocks, self.budget.max_cached_blocks)
+        return Scheduler(blocks, self.sampler.num_rows, self.budget.pass_cost, self.counts)
 
     @property
-    def pool(self) -> State:
-        return self.vision.pool if self.vision else _NO_POOL
+    def prefix_bytes(self) -> int:
+        features = self.features.bytes_kept if self.features else 0
+        return len(self.scheduler.blocks.cached) * self.budget.block_bytes + features
 
-    def read(self, kwargs: dict[str, Any], extras: dict[str, Any]) -> request.Call:
-        """Raises `Uncovered` where the stock loop must take the call."""
-        if reason := self.obstacle or self._passing_obstacle():
-            raise Uncovered(reason)
-        own = {name: value for name, value in kwargs.items() if name not in ("streamer", "synced_gpus", "tokenizer")}
-        return request.read(self.model, self.body, own, extras.get("ignore_eos", False))
+    @property
+    def pool_bytes(self) -> int:
+        return (self.scheduler.blocks.num_blocks + 1) * self.budget.block_bytes
 
-    def _passing_obstacle(self) -> str | None:
-        if self.model.training or torch.is_autocast_enabled(self.device.type):
-            return "the model is in training mode" if self.model.training else "autocast is on"
-        # The static loop calls the layers themselves, and would pass over code around them.
-        for module in self.containers:
-            if reason := snapshot.foreign_code(module):
-                return f"its {type(module).__name__} {reason}"
-        prepare = vars(self.model).get("prepare_inputs_for_generation")
-        adapter = getattr(getattr(prepare, "__self__", None), "active_peft_config", None)
-        if prepare and (snapshot.is_foreign(prepare) or getattr(adapter, "is_prompt_learning", False)):
-            return "its inputs are rewritten at each step, as by prompt tuning"
-        return None
+    def set_model(self, decoder: Decoder, vision: Vision | None) -> None:
+        """The same sizes, with parts that may have been replaced."""
+        self.runner.decoder = decoder
+        if self.features and vision:
+            self.features.vision = vision
 
-    def refresh(self, thorough: bool = True) -> bool:
-        changed = super().refresh()
-        self.graphs.epoch += thorough
-        if self.layout != self._layout():
-            self.clear()
-            self._new_stores()
-        if thorough and self.prefixes.limit:
-            earlier, self.probed = self.probed, self.graphs.run(self.probe, light=True, to_host=True)
-            changed |= earlier is None or not torch.equal(earlier, self.probed)
-        if changed or self.graphs.obstacle:  # a hook can change what a layer computes at any time
-            self.era += 1
-            self.prefixes.entries.clear()
-            if self.vision:
-                self.vision.known.clear()
-        return changed
+    def sizes(self) -> dict[str, int]:
+        """What its graphs depend on besides their keys."""
+        features = self.features.num_tokens if self.features else 0
+        return {"rows": self.sampler.num_rows, "blocks": self.scheduler.blocks.num_blocks, "feature_tokens": features}
 
-    def probe(self) -> Tensor:
-        """A few values of every weight. They show writes through `.data`, as when an adapter is merged."""
-        weights = (weight for weight in self.model.parameters() if weight.element_size() > 1)
-        return torch.cat([weight.reshape(-1)[:: weight.numel() // 7 + 1] for weight in weights])
+    def adopt_sizes(self, sizes: dict[str, int]) -> None:
+        if self.options.kv_cache_bytes is not None and sizes["blocks"] != self.scheduler.blocks.num_blocks:
+            saved = (sizes["blocks"] + 1) * self.budget.block_bytes
+            raise OptimumExtError(f"The graphs do not fit: kv_cache_bytes was {saved} and is {self.pool_bytes}.")
+        self.resize(sizes["rows"], sizes["blocks"])
+        if self.features and sizes["feature_tokens"] != self.features.num_tokens:
+            self.features.resize(sizes["feature_tokens"])
 
-    def warm_up(self, key: Key) -> None:
-        states = []
-        for kind, *sizes in key.states:
-            if kind == "pool" and self.vision:
-                self.vision.known.clear()  # its first slot is about to be written over
-                if sizes[0] > self.vision.slots:
-                    self.vision.grow(sizes[0])
-            states.append(self.take_cache(*sizes) if kind == "rows" else self.pool)
-        if key.function in ("encode", "prefill", "decode"):  # the light ones are quick to build when needed
-            function = getattr(self.vision if key.function == "encode" else self.decoder, key.function)
-            self.graphs.run(function, *trees.zeros(key.arguments), states=tuple(states))
-        if key.states and key.states[0][0] == "rows":
-            self.return_cache(states[0])
+    def add(self, group: Group) -> None:
+        self.reserve(rows=len(group.requests))
+        for request in group.requests:
+            self.scheduler.add(request)
 
-    def clear(self) -> None:
-        super().clear()
-        self.idle.clear()
+    def abort(self, group: Group, error: Exception | None = None) -> None:
+        if any(request.num_unread for request in group.unfinished):
+            self._read()  # which shows whether its blocks are fit to keep
+        group.error = group.error or error
+        for request in group.unfinished:
+            if request in self.scheduler.requests:
+                self.scheduler.finish(request, "abort")
 
-    def prompt_length(self, length: int, step: int | None) -> int:
-        return bucket(length, _PROMPT_STEP, step) if self.padded else length
+    def restart(self, reason: str) -> None:
+        """Void every request and all that is cached. This relies on no earlier bookkeeping, which may be half done."""
+        requests = self.scheduler.requests
+        self.scheduler = self._new_scheduler(self.scheduler.blocks.num_blocks)
+        self.sampler.forget_unread()
+        if self.features:
+            self.features.clear()
+        for request in requests:
+            request.group.error = request.group.error or Restart(reason)
+            request.finish_reason = "abort"
 
-    def cache_length(self, length: int, step: int | None) -> int:
-        return bucket(length, _CACHE_STEP, step) if self.bucketed else length
+    def reserve(self, rows: int = 0, blocks: int = 0) -> None:
+        """Grow to at least this. What grows loses its graphs, and running requests are prefilled again."""
+        if rows > self.sampler.num_rows or blocks > self.scheduler.blocks.num_blocks:
+            self.resize(max(batch_bucket(rows), self.sampler.num_rows), max(blocks, self.scheduler.blocks.num_blocks))
 
-    def take_cache(self, size: int, capacity: int) -> State:
-        """A cache for the caller alone, until `return_cache`."""
-        spec: tuple[Any, ...] = ("rows", size, capacity)
-        for state in self.idle:
-            if state.spec == spec:
-                self.idle.remove(state)
-                return state
-        return State(spec, self.decoder.allocate(size, capacity))
+    def resize(self, rows: int, blocks: int) -> None:
+        self._read()
+        old = self.scheduler
+        for request in old.requests:
+            old.preempt(request)
+        if rows != self.sampler.num_rows:
+            self.graphs.forget(self.sampler.state)
+            self.sampler = Sampler(self.graphs, rows, self.sampler.vocab_size)
+        if blocks != old.blocks.num_blocks:
+            self.runner.resize(blocks)
+        self.scheduler = self._new_scheduler(blocks)
+        self.scheduler.requests = old.requests
 
-    def return_cache(self, state: State) -> None:
-        if self.graphs.mode == "capture":  # only a captured graph is tied to one cache's memory
-            self.idle.append(state)
-        while len(self.idle) > _IDLE_CACHES:
-            self.graphs.forget(self.idle.pop(0))
+    def step(self) -> list[Output]:
+        """Advance the requests that are waited for. Returns the tokens that the host has newly read."""
+        self._fit_pool()
+        scheduler = self.scheduler
+        options = scheduler.begin_step()
+        shapes = dataclasses.replace(self.shapes, bucket_size=options.bucket_size or self.shapes.bucket_size)
+        with self.graphs.patched_with(options.patch_options):
+            for chunk in scheduler.prefill_chunks(shapes):
+                self._prefill(chunk, shapes, options.eager_prefill)
+            for batch in scheduler.decode_batches(shapes):
+                self.runner.run_decode(batch, self.sampler.state, shapes)
+                self.counts.decode_steps += 1
+        ready = scheduler.ready_to_sample()
+        if on_device := [request for request in ready if request.group.host_sampler is None]:
+            self.sampler.sample(on_device, shapes)
+            self.graphs.backend.step()
+        if on_host := [request for request in ready if request.group.host_sampler]:
+            self._sample_on_host(on_host, shapes)
+        if not on_device or self._read_is_due():
+            self._read()
+        outputs, self._outputs = self._outputs, []
+        return outputs
+
+    def _fit_pool(self) -> None:
+        """A request that cannot fit alone still runs. So does a call whose rows advance in step."""
+        size = self.scheduler.blocks.num_blocks
+        for group, members in itertools.groupby(self.scheduler.requests, lambda request: request.group):
+            needs = [blocks_for(request.num_tokens) for request in members]
+            in_step = sum(needs) + len(needs) if group.host_sampler and len(needs) > 1 else 0
+            needed = max(*needs, in_step if self.options.kv_cache_bytes is None else 0)
+            if needed > size:
+                warn(
+                    f"One call needs {needed * BLOCK_SIZE} tokens of KV cache, and the pool holds {size * BLOCK_SIZE}. "
+                    "It is enlarged, and its graphs are built again. Pass a larger kv_cache_bytes to optimize."
+                )
+                self.reserve(blocks=power_of_two(needed))
+                return self._fit_pool()
+            if in_step > size and not group.is_thrashing:
+                group.is_thrashing = True
+                warn("A call's rows do not fit in kv_cache_bytes together, so some are computed again for every token.")
+
+    def _prefill(self, chunk: Chunk, shapes: Shapes, eager: bool) -> None:
+        request = chunk.request
+        is_last = chunk.stop == request.num_tokens
+        try:
+            if chunk.copy:
+                self.runner.copy_block(*chunk.copy)
+            if is_last and request.group.host_sampler is None:
+                self.sampler.start(request)
+            self.graphs.backend.step()
+            self.runner.run_prefill(chunk, self.sampler.state, shapes, eager)
+        except Exception as error:  # such as running out of memory on its image; other calls go on
+            self.abort(request.group, error)
+            if self.features:
+                self.features.clear()
+        if is_last and self.features:
+            self.features.trim()
+
+    def _sample_on_host(self, requests: list[Request], shapes: Shapes) -> None:
+        logits = self.sampler.logits(requests, shapes.rows(len(requests)), self.graphs.backend.compiles_each_shape)
+        has_nan = logits[:, 0].isnan().tolist()
+        places = {request: place for place, request in enumerate(requests)}
+        for group in dict.fromkeys(request.group for request in requests):
+            assert group.host_sampler is not None
+            blank = torch.zeros_like(logits[0])
+            own = torch.stack([logits[places[request]] if request in places else blank for request in group.requests])
+            try:
+                tokens, stopped = group.host_sampler.step(own)
+            except Exception as error:  # the caller's own code, on whichever thread is stepping
+                self.abort(group, error)
+                continue
+            for request, token, stops in zip(group.requests, tokens, stopped, strict=True):
+                if request in places:
+                    request.has_logits = False
+                    at_length = len(request.output) + 1 == request.sampling.max_new_tokens
+                    reason = None if not stops else "length" if at_length else "stop"
+                    self._append(request, token, has_nan[places[request]], reason)
+
+    def _read_is_due(self) -> bool:
+        if self.sampler.unread_steps >= self.graphs.backend.steps_per_read:
+            return True
+        if any(len(request.output) < request.group.urgent_tokens for request in self.sampler.unread):
+            return True
+        return not any(request.needs_forward for request in self.scheduler.active)
+
+    def _read(self) -> None:
+        for request, token, has_nan in self.sampler.read():
+            request.num_unread -= 1
+            if request.finish_reason is None:  # a row runs on past its stop token until the host looks
+                at_length = len(request.output) + 1 >= request.sampling.max_new_tokens
+                reason = "stop" if token in request.sampling.stop_token_ids else "length" if at_length else None
+                self._append(request, token, has_nan, reason)
+
+    def _append(self, request: Request, token: int, has_nan: bool, finish_reason: str | None) -> None:
+        if has_nan and not request.has_nan:  # it reaches earlier tokens of its chunk too, as 0 times NaN
+            request.has_nan = True
+            self.scheduler.blocks.clear_cache()
+        request.output.append(token)
+        if finish_reason:
+            self.scheduler.finish(request, finish_reason)
+        self._outputs.append(Output(request, token, finish_reason))

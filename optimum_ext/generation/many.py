@@ -1,136 +1,211 @@
-"""Continuous batching: a row takes the next request as soon as its own is answered."""
+"""`generate_many`: a row takes the next request as soon as its own is answered."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from ..compat import Module
-from ..errors import OptimumExtError, Uncovered
+from ..errors import InputError, OptimumExtError, Uncovered
+from ..models.base import Vision
 from ..options import check_positive
 from ..patches import record
-from . import request
-from .batch import Batch
-from .loop import Generating, kernel_options, take_habana_keywords
+from . import call as calls
+from .call import Call
+from .engine import Restart
+from .generate import stock_loop
+from .habana_keywords import HabanaKeywords
+from .progress import Stream, Timer
+from .runtime import Generating
 
 Answer = tuple[int, Tensor]
+Inputs = Mapping[str, Any]
+_POLL_SECONDS = 0.002  # between looks at a source that has nothing yet, when nothing is running
+_ENDED: Any = object()
 
 
 def generate_many(
-    model: Module,
-    requests: Iterable[Mapping[str, Any]],
-    size: int,
+    model: PreTrainedModel,
+    requests: Iterable[Inputs | None],
+    batch_size: int,
     options: dict[str, Any],
     on_error: Callable[[int, OptimumExtError], None] | None = None,
 ) -> Iterator[Answer]:
     """Without `on_error`, a bad request raises once the requests before it have been answered."""
-    check_positive("batch_size", size)
+    check_positive("batch_size", batch_size)
     state = record.find(model)
     if state is None or state.kind is not Generating:
         raise OptimumExtError("generate_many needs a LLaVA-style model or a decoder that has been through optimize.")
     if options.get("streamer") is not None:
-        raise OptimumExtError("generate_many takes no streamer. It yields each answer when that is finished.")
-    return iter(_Run(Generating.of(model), requests, size, dict(options), on_error))
+        raise InputError("generate_many takes no streamer for all requests. Give each request its own.")
+    _refuse_dicts(options)
+    return iter(_Run(Generating.of(model), requests, batch_size, options, on_error))
+
+
+def _refuse_dicts(options: Inputs) -> None:
+    if options.get("return_dict_in_generate"):
+        raise InputError("generate_many yields token ids, and takes no return_dict_in_generate. Use generate for that.")
+
+
+@dataclass(eq=False)
+class _Job:
+    index: int
+    arguments: dict[str, Any]
+    habana: HabanaKeywords
+
+
+@dataclass(eq=False)
+class _Running:
+    job: _Job
+    call: Call
+    stream: Stream
 
 
 class _Run:
+    """The caller may use or change the model whenever this yields, and so may its source of requests."""
+
     def __init__(
         self,
-        engine: Generating,
-        requests: Iterable[Mapping[str, Any]],
-        size: int,
+        runtime: Generating,
+        requests: Iterable[Inputs | None],
+        batch_size: int,
         options: dict[str, Any],
         on_error: Callable[[int, OptimumExtError], None] | None,
     ) -> None:
-        self.engine, self.options, self.on_error = engine, options, on_error
-        self.extras = take_habana_keywords(engine.model, options)
-        self.size = 1 if engine.options.measuring else size  # an empty row would be measured too
-        self.waiting = self._read(requests)
+        self.runtime, self.batch_size, self.options, self.on_error = runtime, batch_size, options, on_error
+        self.timer = Timer(HabanaKeywords.take(runtime.model, dict(options)))
+        self.source: Iterator[Inputs | None] | None = iter(requests)
+        self.num_taken = 0
+        self.waiting: list[_Job] = []
+        self.running: list[_Running] = []
         self.answers: list[Answer] = []
         self.failure: Exception | None = None
-        self.sampling: dict[str, Any] = {}
-
-    def _read(self, requests: Iterable[Mapping[str, Any]]) -> Iterator[tuple[int, request.Request | None]]:
-        """Yields None in place of a request that is dealt with already."""
-        try:
-            for index, inputs in enumerate(requests):
-                try:
-                    yield index, self._prepare(index, inputs)
-                except OptimumExtError as error:
-                    if self.on_error is None:
-                        raise OptimumExtError(f"Request {index}: {error}") from error
-                    self.on_error(index, error)
-        except Exception as error:
-            self.failure = error
-
-    def _prepare(self, index: int, inputs: Mapping[str, Any]) -> request.Request | None:
-        ids = inputs.get("input_ids") if isinstance(inputs, Mapping) else None
-        if not isinstance(ids, Tensor) or ids.ndim != 2 or len(ids) != 1:
-            raise OptimumExtError("A request is a processor's output for one prompt, with return_tensors='pt'.")
-        if settings := [
-            key for key in inputs if key != "max_new_tokens" and hasattr(self.engine.model.generation_config, key)
-        ]:
-            raise OptimumExtError(f"{settings[0]} is shared by the whole batch. Pass it to generate_many.")
-        arguments = {**self.options, **{key: value for key, value in inputs.items() if value is not None}}
-        if arguments.get("max_new_tokens") is not None:
-            check_positive("max_new_tokens", arguments["max_new_tokens"])
-        try:
-            call = self.engine.read(arguments, self.extras)
-        except Uncovered:
-            self.answers.append(
-                (index, self.engine.model.generate(**arguments, **self.extras)[0, ids.shape[1] :].cpu())
-            )
-            return None
-        self.sampling = call.sampling
-        return call.requests[0]
 
     def __iter__(self) -> Iterator[Answer]:
-        # The lock is held for a step and never across a yield, so the caller may use the model in between.
-        engine, batch, owners = self.engine, None, [0] * self.size
-        times, clock = self.extras.get("iteration_times"), time.perf_counter()
+        has_yielded = False
         try:
-            while True:
-                free = [row for row in range(self.size) if batch is None or batch.requests[row] is None]
-                arrivals: list[tuple[int, request.Request]] = []
-                while len(arrivals) < len(free) and (arrival := next(self.waiting, None)):
-                    arrivals += [(arrival[0], arrival[1])] if arrival[1] else []
-                    yield from self._take_answers()
-                if not arrivals and len(free) == self.size:
-                    break
-                with engine.exclusive(), kernel_options(engine.model, self.extras):
-                    if arrivals or engine.graphs.mode != "off":
-                        engine.refresh(thorough=bool(arrivals))
-                    batch = batch or Batch(
-                        engine, self.size, [one for _, one in arrivals], self.extras.get("bucket_size")
-                    )
-                    self._step(batch, owners, list(zip(free, arrivals, strict=False)))
-                if times is not None:
-                    times.append(time.perf_counter() - clock)
-                    clock += times[-1]
-                yield from self._take_answers()
+            while self.source or self.waiting or self.running:
+                self._take_requests()
+                self._start(check_weights=has_yielded or bool(self.waiting))
+                self._advance()
+                answers, self.answers = self.answers, []
+                has_yielded = bool(answers)
+                yield from answers
         finally:
-            if batch is not None:
-                with engine.lock:
-                    batch.close()
+            for running in self.running:
+                self.runtime.abort(running.call.group)
         if self.failure is not None:
             raise self.failure
 
-    def _step(self, batch: Batch, owners: list[int], arrivals: list[tuple[int, tuple[int, request.Request]]]) -> None:
-        if any(batch.requests):
-            batch.decode()  # first, since it also runs the free rows and would overwrite a newcomer's logits
-        for row, (index, one) in arrivals:
-            batch.admit(row, one, eager=self.extras.get("limit_hpu_graphs", False))
-            owners[row] = index
-            self.engine.fast_calls += 1
-        batch.choose(self.sampling)
-        batch.read()
-        for row, answered in enumerate(batch.requests):
-            if answered and answered.finished:
-                self.answers.append((owners[row], torch.tensor(answered.tokens)))
-                batch.release(row)
+    @property
+    def _has_room(self) -> bool:
+        return self.source is not None and len(self.waiting) + len(self.running) < self.batch_size
 
-    def _take_answers(self) -> list[Answer]:
-        answers, self.answers = self.answers, []
-        return answers
+    def _take_requests(self) -> None:
+        while self.source and self._has_room:
+            try:
+                inputs = next(self.source, _ENDED)
+            except Exception as error:
+                inputs, self.failure = _ENDED, error
+            if inputs is _ENDED:
+                self.source = None
+            elif inputs is None:
+                return
+            else:
+                index, self.num_taken = self.num_taken, self.num_taken + 1
+                try:
+                    self.waiting.append(self._job(index, inputs))
+                except OptimumExtError as error:
+                    self._refuse(index, error)
+
+    def _job(self, index: int, inputs: Inputs) -> _Job:
+        input_ids = inputs.get("input_ids") if isinstance(inputs, Mapping) else None
+        if not isinstance(input_ids, Tensor) or input_ids.ndim != 2 or len(input_ids) != 1:
+            raise InputError("A request is a processor's output for one prompt, with return_tensors='pt'.")
+        _refuse_dicts(inputs)
+        arguments = {**self.options, **calls.own_copy(dict(inputs)), "return_dict_in_generate": False}
+        if arguments.get("max_new_tokens") is None:
+            arguments.pop("max_new_tokens", None)
+            arguments |= {name: self.options[name] for name in self.options.keys() & {"max_new_tokens"}}
+        if arguments.get("max_new_tokens") is not None:
+            check_positive("max_new_tokens", arguments["max_new_tokens"])
+        return _Job(index, arguments, HabanaKeywords.take(self.runtime.model, arguments))
+
+    def _refuse(self, index: int, error: OptimumExtError) -> None:
+        if self.on_error is not None:
+            self.on_error(index, error)
+        elif self.failure is None:
+            self.source, self.failure = None, type(error)(f"Request {index}: {error}")
+            self.failure.__cause__ = error
+
+    def _start(self, check_weights: bool) -> None:
+        if not self.waiting and not self.running:
+            return
+        try:
+            vision, obstacle = self.runtime.check(check_weights), None
+        except Uncovered as reason:
+            vision, obstacle = None, reason
+            for running in self.running:
+                self.runtime.abort(running.call.group, Restart(str(reason)))
+        self._collect()
+        jobs, self.waiting = self.waiting, []
+        for job in jobs:
+            try:
+                self._start_job(job, vision, obstacle)
+            except OptimumExtError as error:
+                self._refuse(job.index, error)
+
+    def _start_job(self, job: _Job, vision: Vision | None, obstacle: Uncovered | None) -> None:
+        try:
+            if obstacle:
+                raise obstacle
+            call = calls.read(self.runtime, vision, job.arguments, job.habana)
+        except Uncovered as reason:
+            self.runtime.note_slow_path(f"generate takes the stock loop, because {reason}")
+            sequences = stock_loop(self.runtime, (), job.arguments, job.habana).cpu()
+            self.answers += [(job.index, row[job.arguments["input_ids"].shape[1] :]) for row in sequences]
+            return
+        call.group.paused = True
+        if call.streamer is None and job.index > 0:  # only the first step's time waits for its token
+            call.group.urgent_tokens = 0
+        self.running.append(_Running(job, call, Stream(call)))
+        self.runtime.add(call.group, rows=self.batch_size)
+
+    def _advance(self) -> None:
+        """Run until something is finished, or for one step if the source should be asked again."""
+        if self.answers or not self.running:
+            time.sleep(0 if self.answers or not self._has_room else _POLL_SECONDS)
+            return
+        groups = [running.call.group for running in self.running]
+        for group in groups:
+            group.paused = False
+        try:
+            while not any(group.finished for group in groups):
+                self.runtime.run_one_step(lambda: any(group.finished for group in groups))
+                self.timer.advance_to(self.timer.steps + 1)
+                for running in self.running:
+                    running.stream.send()
+                if self._has_room:
+                    break
+        finally:
+            for group in groups:
+                group.paused = True
+        self._collect()
+
+    def _collect(self) -> None:
+        for running in [running for running in self.running if running.call.group.finished]:
+            self.running.remove(running)
+            job, group = running.job, running.call.group
+            if group.error is None:
+                running.stream.end()
+                self.answers += [(job.index, torch.tensor(request.output)) for request in group.requests]
+                self.runtime.count_fast_call()
+            elif not isinstance(group.error, Restart):
+                raise group.error
+            elif running.call.runs_users_code:
+                self._refuse(job.index, OptimumExtError(f"It was cut short, because {group.error}."))
+            else:
+                self.waiting.append(job)

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import backends
-from ..compat import Module
+from ..options import PatchOptions
 from . import snapshot, trees
 from .packaged import PackagedGraph
 from .trees import Form
@@ -26,7 +26,7 @@ class State:
     """Device tensors that graphs update in place. `spec` is enough to allocate another like it."""
 
     spec: tuple[Any, ...]
-    tensors: dict[str, Any]
+    tensors: Any  # a tensor, or a named tuple of them
 
 
 @dataclass(frozen=True)
@@ -123,14 +123,14 @@ class CompiledGraph:
 
 
 class GraphCache:
-    def __init__(self, model: Module, device: torch.device, mode: str, limit: int, exportable: bool = True) -> None:
+    def __init__(self, model: nn.Module, device: torch.device, mode: str, limit: int, exportable: bool = True) -> None:
         self.model, self.device, self.mode, self.limit = model, device, mode, limit
         self.backend = backends.of(device)
         self.packaged = mode == "compile" and exportable and self.backend.saves == "packages"
         self.graphs: OrderedDict[tuple[Any, ...], Any] = OrderedDict()
         self.shared: list[Any] = []  # for the back end: what its graphs in this cache have in common
         self.built = self.replays = self.evictions = 0
-        self.epoch = 0  # raise it to have every input copied again
+        self.epoch = 0  # inputs that were copied in an earlier one are copied again
         self.snapshot = snapshot.take(model)
         self.settings = self._digest()
 
@@ -140,6 +140,27 @@ class GraphCache:
 
     def _digest(self) -> str:
         return hashlib.sha256(repr(self.snapshot.settings).encode()).hexdigest()
+
+    def invalidate_inputs(self) -> None:
+        """A write through `.data` leaves no trace, so trust no copy that was made before now."""
+        self.epoch += 1
+
+    @contextlib.contextmanager
+    def patched_with(self, options: PatchOptions | None) -> Iterator[None]:
+        """Other attention options for a while, with graphs of their own. None changes nothing."""
+        if options is None:
+            yield
+            return
+        settings, earlier = self.settings, [(state, state.options) for state in self.snapshot.patched]
+        try:
+            self.settings = f"{settings} {options}"
+            for state, _ in earlier:
+                state.options = options
+            yield
+        finally:
+            self.settings = settings
+            for state, own in earlier:
+                state.options = own
 
     def refresh(self) -> bool:
         """Look at the model again, drop the graphs that hold old weights, and say whether anything changed."""
@@ -152,7 +173,11 @@ class GraphCache:
         if old.settings != new.settings:
             self.settings = self._digest()
             return True
-        return (old.weight_marks, old.adapter_marks) != (new.weight_marks, new.adapter_marks)
+        return (old.weight_marks, old.adapter_marks, old.obstacle) != (
+            new.weight_marks,
+            new.adapter_marks,
+            new.obstacle,
+        )
 
     def drop(self, outdated: Callable[[Any], bool]) -> None:
         for key in [key for key, graph in self.graphs.items() if outdated(graph)]:
@@ -167,17 +192,17 @@ class GraphCache:
         function: Callable[..., Any],
         *arguments: Any,
         states: tuple[State, ...] = (),
-        light: bool = False,
+        compile: bool = True,
         eager: bool = False,
         to_host: bool = False,
     ) -> Any:
         """Call `function(*state tensors, *arguments)` through a graph. Arguments may be on the host.
 
-        A `light` function is worth capturing but not compiling. The results are the caller's own.
+        Some functions are worth capturing but not compiling. The results are the caller's own.
         With no graph, a lazy device holds the work until the back end's next `step`.
         """
         device = torch.device("cpu") if to_host else self.device
-        if eager or self.mode == "off" or self.obstacle or (light and self.mode == "compile"):
+        if eager or self.mode == "off" or self.obstacle or (not compile and self.mode == "compile"):
             result = function(*(state.tensors for state in states), *trees.moved(arguments, self.device))
             return trees.moved(result, device) if to_host else result
 

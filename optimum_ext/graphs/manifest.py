@@ -11,7 +11,7 @@ from ..errors import OptimumExtError
 from ..io import files
 
 NAME = "manifest.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 had other graphs for generation, and no sizes
 _STORED = re.compile(r"[0-9a-f]{64}\.bin")
 
 
@@ -57,12 +57,13 @@ def write(folder: Path, ranks: list[dict[str, Any]]) -> None:
             path.unlink()
 
 
-def read(folder: Path) -> list[dict[str, Any]]:
+def read(folder: Path) -> tuple[int, list[dict[str, Any]]]:
+    """The format's version, and each rank's entry."""
     content = files.read_json(folder / NAME, "manifest of saved graphs")
-    if content.get("format_version") != FORMAT_VERSION:
+    if content.get("format_version") not in range(1, FORMAT_VERSION + 1):
         raise OptimumExtError(
             f"{folder / NAME} has format version {content.get('format_version')}. Upgrade optimum-ext."
         )
     if content.get("checksum") != digest(content.get("ranks")):
         raise OptimumExtError(f"{folder / NAME} is damaged. Save the graphs again.")
-    return content["ranks"]
+    return content["format_version"], content["ranks"]

@@ -5,23 +5,28 @@ import inspect
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
+from torch import nn
 
 from .. import backends
-from ..compat import Module
 from ..errors import OptimumExtError, warn
 from ..options import RunOptions
 from ..patches import record
 from . import trees
 from .cache import GraphCache, Key
+from .lock import FairLock
+
+if TYPE_CHECKING:
+    from diffusers import ModelMixin
+    from transformers import PreTrainedModel
 
 _building = threading.Lock()
 R = TypeVar("R", bound="Runtime")
 
 
-def device_of(model: Module) -> torch.device:
+def device_of(model: nn.Module) -> torch.device:
     return next(model.parameters()).device
 
 
@@ -32,25 +37,20 @@ def by_name(owner: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, An
 
 
 class Runtime:
-    def __init__(self, model: Module, options: RunOptions) -> None:
-        self.model, self.options, self.device = model, options, device_of(model)
+    def __init__(self, model: nn.Module, options: RunOptions) -> None:
+        self.model: PreTrainedModel | ModelMixin = model
+        self.options, self.device = options, device_of(model)
         self.backend = backends.of(self.device)
         mode = "off" if options.measuring else self.backend.graph_mode(options.graphs)
         self.graphs = GraphCache(model, self.device, mode, options.max_graphs, options.exportable)
         self.bucketed = mode != "off" or self.backend.lazy  # whether a new shape is expensive
         self.padded = self.bucketed and not options.measuring
-        self.lock = threading.RLock()
+        self.lock = FairLock()
         self.fast_calls = 0
         self.stock_calls: Counter[str] = Counter()
 
-    @staticmethod
-    def install(model: Module) -> None:
-        """Route the model's calls here."""
-        raise NotImplementedError
-
     @classmethod
-    def attach(cls, model: Module, options: RunOptions) -> None:
-        cls.install(model)
+    def attach(cls, model: nn.Module, options: RunOptions) -> None:
         state = record.record_of(model)
         if state.run_options != options:  # pipelines that share a model keep its graphs
             state.drop_runtime()
@@ -58,7 +58,7 @@ class Runtime:
         cls.of(model)
 
     @classmethod
-    def of(cls: type[R], model: Module) -> R:
+    def of(cls: type[R], model: nn.Module) -> R:
         """The model's runtime, built anew after a copy or a move to another device."""
         state = record.record_of(model)
         with _building, torch.inference_mode(False):
@@ -87,6 +87,21 @@ class Runtime:
     def warm_up(self, key: Key) -> None:
         """Build the graph for `key` from inputs that are all zero."""
         self.graphs.run(getattr(self, key.function), *trees.zeros(key.arguments))
+
+    def fits_version_1(self, key: Key) -> bool:
+        """Whether a graph that was saved in version 1 of the format still serves."""
+        return key.settings == self.graphs.settings
+
+    def warm_up_version_1(self, key: Key) -> None:
+        """Build what takes the place of one that does not."""
+        self.warm_up(key)
+
+    def sizes(self) -> dict[str, int]:
+        """What its graphs depend on besides their keys. They are saved with the graphs."""
+        return {}
+
+    def adopt_sizes(self, sizes: dict[str, int]) -> None:
+        pass
 
     def note_slow_path(self, reason: str) -> None:
         if reason not in self.stock_calls:
@@ -117,7 +132,7 @@ class _NoBackward(torch.autograd.Function):
         raise OptimumExtError("An optimized model keeps no gradients in eval mode. Call its train(), or use patch.")
 
 
-def forward_from_host(model: Module, *args: Any, **kwargs: Any) -> Any:
+def forward_from_host(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """For models that have no graphs of their own: stock's forward, with inputs from either side."""
     device = device_of(model)
     return record.stock(model, "forward")(*trees.moved(args, device), **trees.moved(kwargs, device))

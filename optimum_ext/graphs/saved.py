@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import patches
-from ..errors import OptimumExtError
+from ..errors import OptimumExtError, warn
 from ..io import files
 from ..parallel import group
 from ..patches import record
@@ -17,6 +17,7 @@ from .packaged import PackagedGraph
 from .runtime import Runtime
 
 _LIBRARIES = ("optimum-ext", "torch", "transformers", "diffusers", "habana-torch-plugin")
+_SETTINGS, _OWN_VERSION = "adapters or attention options", "optimum-ext version"
 _NOT_ARCHITECTURE = ("transformers_version", "dtype", "torch_dtype", "architectures", "name_or_path")
 
 
@@ -67,9 +68,7 @@ def _conditions(target: Any, runtimes: dict[str, Runtime]) -> dict[str, Any]:
         "ranks": first.options.ranks,
         "quantization": f"{fp8.config.settings['mode']} {fp8.config.method}" if fp8 else None,
         **_versions(),
-        "adapters or attention options": manifest.digest([runtime.graphs.settings for runtime in runtimes.values()])[
-            :12
-        ],
+        _SETTINGS: manifest.digest([runtime.graphs.settings for runtime in runtimes.values()])[:12],
     }
 
 
@@ -85,7 +84,7 @@ def save(target: Any, folder: Path) -> None:
     if first.backend.saves == "recipes":
         first.backend.synchronize()
         if first.options.ranks > 1:
-            group.gather(None)  # ranks share the cache, and all must have finished writing to it
+            group.barrier()  # ranks share the cache, and all must have finished writing to it
         cache = first.backend.recipe_cache()
         paths = [path for path in sorted(cache.rglob("*")) if path.is_file()]
         recipes = {str(path.relative_to(cache)): manifest.store(path, folder) for path in paths}
@@ -99,43 +98,68 @@ def save(target: Any, folder: Path) -> None:
     if not graphs and not recipes:
         raise OptimumExtError("There are no graphs to save. Run the model first.")
     own = {"conditions": _conditions(target, runtimes), "graphs": graphs, "recipes": recipes}
+    own["sizes"] = {name: runtime.sizes() for name, runtime in runtimes.items()}
     if first.options.ranks == 1:
         manifest.write(folder, [own])
         return
     ranks = group.gather(own)
     if group.rank() == 0:
         manifest.write(folder, ranks)
-    group.gather(None)
+    group.barrier()
 
 
 def load(target: Any, folder: Path) -> None:
-    runtimes, ranks = runtimes_of(target), manifest.read(folder)
+    runtimes, (version, ranks) = runtimes_of(target), manifest.read(folder)
     first = next(iter(runtimes.values()))
     own = ranks[group.rank() if len(ranks) == first.options.ranks > 1 else 0]
-    for name, value in _conditions(target, runtimes).items():
-        if (saved := own["conditions"].get(name)) != value:
-            raise OptimumExtError(
-                f"The graphs in {folder} do not fit: {name} was {saved} and is {value}. Compile and save them again."
-            )
-    for stored in [*own["recipes"].values(), *(graph["file"] for graph in own["graphs"] if "file" in graph)]:
-        manifest.verified(folder, stored)
-    for name, runtime in runtimes.items():
-        if (count := sum(graph["module"] == name for graph in own["graphs"])) > runtime.options.max_graphs:
-            raise OptimumExtError(f"{folder} holds {count} graphs for one model. Raise max_graphs to that.")
-
+    conditions = _conditions(target, runtimes)
+    if version == 1:  # what these would catch is rebuilt below
+        conditions = {name: value for name, value in conditions.items() if name not in (_SETTINGS, _OWN_VERSION)}
+    _check(own, conditions, runtimes, folder)
     if own["recipes"]:
-        cache = first.backend.recipe_cache().resolve()
-        for name, stored in own["recipes"].items():
-            if not (cache / name).resolve().is_relative_to(cache):
-                raise OptimumExtError(f"{folder / manifest.NAME} names a recipe outside the cache: {name}.")
-            with files.replacing(cache / name) as scratch:
-                shutil.copyfile(folder / stored, scratch)
-    for entry in own["graphs"]:
-        runtime, key = runtimes[entry["module"]], Key(**{name: _tuples(v) for name, v in entry["key"].items()})
+        _restore_recipes(own["recipes"], folder, first.backend.recipe_cache().resolve())
+    for name, sizes in own.get("sizes", {}).items():
+        with runtimes[name].exclusive():
+            runtimes[name].adopt_sizes(sizes)
+
+    entries = [
+        (runtimes[entry["module"]], Key(**{name: _tuples(v) for name, v in entry["key"].items()}), entry)
+        for entry in own["graphs"]
+    ]
+    outdated = [key for runtime, key, _ in entries if version == 1 and not runtime.fits_version_1(key)]
+    if outdated:
+        warn(
+            f"{len(outdated)} of the graphs in {folder} are from an earlier release and no longer fit, "
+            "so they are rebuilt from their shapes. Call save_graphs to keep the new ones."
+        )
+    for runtime, key, entry in entries:
         with runtime.exclusive():
-            if "file" in entry:
+            if key in outdated:
+                runtime.warm_up_version_1(key)
+            elif "file" in entry:
                 graph = PackagedGraph(runtime.graphs, None, key.arguments, _tuples(entry["result"]))
                 shutil.copyfile(folder / entry["file"], graph.path)
                 runtime.graphs.add((key,), graph)
             elif key.settings == runtime.graphs.settings:
                 runtime.warm_up(key)
+
+
+def _check(saved: dict[str, Any], conditions: dict[str, Any], runtimes: dict[str, Runtime], folder: Path) -> None:
+    for name, value in conditions.items():
+        if (earlier := saved["conditions"].get(name)) != value:
+            raise OptimumExtError(
+                f"The graphs in {folder} do not fit: {name} was {earlier} and is {value}. Compile and save them again."
+            )
+    for stored in [*saved["recipes"].values(), *(graph["file"] for graph in saved["graphs"] if "file" in graph)]:
+        manifest.verified(folder, stored)
+    for name, runtime in runtimes.items():
+        if (count := sum(graph["module"] == name for graph in saved["graphs"])) > runtime.options.max_graphs:
+            raise OptimumExtError(f"{folder} holds {count} graphs for one model. Raise max_graphs to that.")
+
+
+def _restore_recipes(recipes: dict[str, str], folder: Path, cache: Path) -> None:
+    for name, stored in recipes.items():
+        if not (cache / name).resolve().is_relative_to(cache):
+            raise OptimumExtError(f"{folder / manifest.NAME} names a recipe outside the cache: {name}.")
+        with files.replacing(cache / name) as scratch:
+            shutil.copyfile(folder / stored, scratch)

@@ -8,23 +8,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..compat import Module
-from ..patches import record
+from .. import compat
+from ..patches import provenance, record
 
 _PLAIN = frozenset([bool, int, str, type(None)])
 _PRIVATE_SETTINGS = ("_active_adapter", "_disable_adapters", "_chunk_size")
-_TRUSTED = (
-    "optimum_ext.",
-    "transformers.",
-    "diffusers.models.",
-    "torch.",
-    "peft.",
-    "deepspeed.",
-    "neural_compressor.",
-    "habana_frameworks.",
-)
 _ADAPTER = "lora_"
 _CONFIG_SETTINGS = ("sliding_window", "vision_feature_layer", "vision_feature_select_strategy", "output_hidden_states")
 _TABLES = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
@@ -36,6 +26,8 @@ class Snapshot:
     weights: dict[str, Tensor]
     adapters: dict[str, Tensor]  # LoRA weights, which enter graphs as inputs so that a swap needs no new graph
     obstacle: str | None  # why no graph can stand in for this model just now
+    patched: list[record.Record]  # of the layers that have attention options
+    classes: list[type]
     containers: list[Any]  # live views of every dict and list that the above came from
 
     def __post_init__(self) -> None:
@@ -43,7 +35,7 @@ class Snapshot:
         self.weight_marks, self.adapter_marks = self._marks()
 
     def _contents(self) -> list[Any]:
-        return list(itertools.chain.from_iterable(self.containers))
+        return list(itertools.chain(*self.containers, *map(provenance.entry_points, self.classes)))
 
     def _marks(self) -> list[tuple[Any, ...]]:
         return [tuple(map(mark, group.values())) for group in (self.weights, self.adapters)]
@@ -75,35 +67,26 @@ def _frozen(value: Any, containers: list[Any]) -> Any:
     return kind.__name__
 
 
-def is_foreign(code: Any) -> bool:
-    home = getattr(getattr(code, "func", code), "__module__", None)
-    return not (home or "").startswith(_TRUSTED)
-
-
-def foreign_code(module: Module) -> str | None:
-    """What of the user's own runs when this module is called."""
-    if "forward" in vars(module) and is_foreign(module.forward):
-        return "has had its forward replaced"
-    if any(map(is_foreign, [*module._forward_hooks.values(), *module._forward_pre_hooks.values()])):
-        return "has a forward hook"
-    return None
-
-
-def _obstacle(module: Module, attributes: dict[str, Any]) -> str | None:
+def _obstacle(module: nn.Module, attributes: dict[str, Any]) -> str | None:
     processor = attributes.get("processor") or module._modules.get("processor")
-    if processor is not None and is_foreign(processor):
+    if processor is not None and provenance.is_foreign(processor):
         return f"has the custom processor {type(processor).__name__}"
     if type(processor).__name__.startswith("Sliced") or (attributes.get("s1") and attributes.get("b1")):
         return "uses attention slicing or FreeU, which write into views"
-    return foreign_code(module)
+    return provenance.foreign_code(module)
 
 
-def take(model: Module) -> Snapshot:
+def take(model: nn.Module) -> Snapshot:
     settings: list[Any] = []
-    containers: list[Any] = []
+    containers: list[Any] = [table.values() for table in compat.GLOBAL_HOOKS]
+    records: list[record.Record] = []
     weights: dict[str, Tensor] = {}
     adapters: dict[str, Tensor] = {}
     obstacle = None
+    if provenance.has_foreign_hook(compat.GLOBAL_HOOKS):
+        obstacle = "a forward hook is registered for all modules"
+    elif name := provenance.foreign_wrapper(model, outermost=("forward", "generate")):
+        obstacle = f"the model has had its {name} replaced"
     for path, module in model.named_modules():
         attributes = vars(module)
         containers += [attributes.values(), *(attributes[table].values() for table in _TABLES)]
@@ -124,18 +107,20 @@ def take(model: Module) -> Snapshot:
         if patched := attributes.get(record.ATTRIBUTE):
             containers.append(vars(patched).values())
             settings.append(patched.options)
-    return Snapshot(tuple(settings), weights, adapters, obstacle, containers)
+            records += [patched] if patched.options else []
+    classes = list(dict.fromkeys(map(type, model.modules())))
+    return Snapshot(tuple(settings), weights, adapters, obstacle, records, classes, containers)
 
 
 @contextlib.contextmanager
-def swapped(model: Module, weights: dict[str, Tensor]) -> Iterator[None]:
+def swapped(model: nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
     """Let `model` compute with other tensors in place of the named weights."""
     earlier = []
     try:
         for path, tensor in weights.items():
             parent, _, name = path.rpartition(".")
             owner = model.get_submodule(parent)
-            table = owner._parameters if name in owner._parameters else owner._buffers
+            table: dict[str, Any] = owner._parameters if name in owner._parameters else owner._buffers
             earlier.append((table, name, table[name]))
             table[name] = tensor
         yield

@@ -3,6 +3,7 @@
 A form is made of tuples and plain values, so it serves both as a graph's key and, as JSON, in a manifest.
 """
 
+import functools
 import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,6 +15,7 @@ from torch import Tensor
 from ..errors import Uncovered
 
 Form = tuple[Any, ...]
+_OWN_HOME = "optimum_ext."
 _OUTPUT_HOMES = ("transformers.", "diffusers.")
 
 
@@ -28,6 +30,8 @@ def split(tree: Any, tensors: list[Tensor]) -> Form:
         return ("value", kind.__name__, tree)  # the type too, since 1 == 1.0 == True
     if kind in (tuple, list):
         return (kind.__name__, tuple([split(item, tensors) for item in tree]))
+    if isinstance(tree, tuple) and kind.__module__.startswith(_OWN_HOME):  # one of this package's named tuples
+        return ("named", tuple([split(item, tensors) for item in tree]), f"{kind.__module__}:{kind.__name__}")
     if kind is dict or (isinstance(tree, dict) and kind.__module__.startswith(_OUTPUT_HOMES)):
         home = "" if kind is dict else f"{kind.__module__}:{kind.__name__}"
         return ("dict", tuple([split(item, tensors) for item in tree.values()]), tuple(tree), home)
@@ -41,11 +45,18 @@ def build(form: Form, tensor: Callable[[Form], Tensor]) -> Any:
     if kind == "value":
         return form[2]
     items = [build(item, tensor) for item in form[1]]
+    if kind == "named" and form[2].startswith(_OWN_HOME):
+        return _class(form[2])(*items)
     if kind != "dict":
         return tuple(items) if kind == "tuple" else items
     fields = dict(zip(form[2], items, strict=True))
-    home, _, name = form[3].partition(":")
-    return getattr(importlib.import_module(home), name)(**fields) if home.startswith(_OUTPUT_HOMES) else fields
+    return _class(form[3])(**fields) if form[3].startswith(_OUTPUT_HOMES) else fields
+
+
+@functools.cache
+def _class(path: str) -> Any:
+    home, _, name = path.partition(":")
+    return getattr(importlib.import_module(home), name)
 
 
 def join(form: Form, tensors: list[Tensor]) -> Any:
@@ -63,6 +74,8 @@ def moved(tree: Any, device: torch.device) -> Any:
         return tree.to(device)
     if type(tree) in (tuple, list):
         return type(tree)([moved(item, device) for item in tree])
+    if isinstance(tree, tuple) and type(tree).__module__.startswith(_OWN_HOME):
+        return type(tree)(*[moved(item, device) for item in tree])
     if type(tree) is dict:
         return {key: moved(item, device) for key, item in tree.items()}
     return tree

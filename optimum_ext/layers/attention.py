@@ -5,7 +5,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import backends
-from ..compat import Module
 from ..options import PatchOptions
 
 
@@ -66,13 +65,22 @@ def kernels(options: PatchOptions) -> dict[str, nn.Module]:
     return {"matmul_qk": Matmul(), "softmax": Softmax(), "matmul_av": Matmul()}
 
 
+def kernel_backend(module: nn.Module, tensor: Tensor) -> backends.Backend:
+    """`use_flash_attention=False` leaves out all of a vendor's fused kernels, so that one option avoids any of them."""
+    return backends.of(tensor.device) if _options(module).use_flash_attention else backends.TORCH
+
+
+def _options(module: nn.Module) -> PatchOptions:
+    return vars(module)["_optimum_ext"].options
+
+
 def split_heads(states: Tensor, head_size: int) -> Tensor:
     """[B, L, H * D] to [B, H, L, D], for however many heads this rank holds."""
     return states.unflatten(-1, (-1, head_size)).transpose(1, 2)
 
 
 def attend(
-    module: Module,
+    module: nn.Module,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -88,7 +96,7 @@ def attend(
 
     As in transformers, `causal` applies only with no mask, since a mask already holds the triangle.
     """
-    options: PatchOptions = module._optimum_ext.options
+    options = _options(module)
     causal = causal and mask is None and q.shape[2] > 1
     if causal and k.shape[2] > q.shape[2] and not weights:  # a stock static cache, still empty past the prompt
         k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
@@ -107,16 +115,15 @@ def attend(
         training = module.training or q.requires_grad or k.requires_grad or v.requires_grad
         softmax_mode = "fast" if options.flash_attention_fast_softmax and not training else "None"
         recompute = options.flash_attention_recompute
-        output = module.fused_scaled_dot_product_attention(
-            q, k, v, mask, dropout, causal, scale, softmax_mode, recompute
-        )
+        kernel = module._modules.get("fused_scaled_dot_product_attention") or DeviceKernel.apply
+        output = kernel(q, k, v, mask, dropout, causal, scale, softmax_mode, recompute)
         if keep is not None:
             output = output * keep
     return output.transpose(1, 2).flatten(2), probabilities if weights else None
 
 
 def _unfused(
-    module: Module,
+    module: nn.Module,
     q: Tensor,
     k: Tensor,
     v: Tensor,

@@ -1,11 +1,21 @@
-"""The write into a key or value cache."""
+"""One layer's share of the KV pool: [slots, key heads, head size] for keys, and the same for values."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+SCRATCH_SLOT = 0  # padding is written here
+ZERO_SLOT = 1  # and read from here, so that no query meets stale memory, which might be NaN
+
+
+class Slots(NamedTuple):
+    write: Tensor  # [rows * tokens]
+    read: Tensor | slice | None  # [rows, context]; one row's consecutive slots; or None for the new tokens alone
+
 
 class KVCache(nn.Module):
-    """Allocates and fills one layer's keys or values. The caller owns the tensor, so one module serves many."""
+    """Writes into the pool, and reads a context from it. The caller owns the tensor."""
 
     def __init__(self, heads: int) -> None:
         super().__init__()
@@ -13,14 +23,38 @@ class KVCache(nn.Module):
         self._shape: tuple[int, ...] | None = None
 
     def allocate(self, inp_seq_len: int, dtype: torch.dtype, device: torch.device, shape: tuple[int, ...]) -> Tensor:
+        """The slots are left unwritten, so that a CPU takes their memory only when they are used."""
         self._shape = shape
-        return torch.zeros(shape, dtype=dtype, device=device)
+        reserved = torch.tensor([SCRATCH_SLOT, ZERO_SLOT]).to(device)
+        pool = torch.empty(shape, dtype=dtype, device=device)
+        return pool.index_copy_(0, reserved, torch.zeros(2, *shape[1:], dtype=dtype, device=device))
 
     def get_shape(self) -> tuple[int, ...] | None:
         return self._shape
 
-    def update(self, prev: Tensor, cur: Tensor, dim: int, idx: Tensor, inp_seq_len: int) -> Tensor:
-        return prev.index_copy_(dim, idx, cur)
+    def update(self, prev: Tensor, cur: Tensor, dim: int, idx: Slots, inp_seq_len: int) -> Tensor:
+        """The quantizer widens whatever this returns, so it returns the context and not the pool."""
+        prev.index_copy_(dim, idx.write, cur.flatten(0, 1))  # an HPU graph can write into a whole tensor, not a view
+        if idx.read is None:
+            return cur
+        if isinstance(idx.read, slice):
+            return prev[None, idx.read]
+        return prev.index_select(dim, idx.read.flatten()).unflatten(0, idx.read.shape)
 
-    def forward(self, cache: Tensor, rows: Tensor, places: Tensor) -> Tensor:
-        return self.update(cache, rows, 0, places, 0)
+    def forward(self, pool: Tensor, states: Tensor, slots: Slots) -> Tensor:
+        return self.update(pool, states, 0, slots, 0)
+
+
+class PagedKV(NamedTuple):
+    """What one attention layer needs in one pass."""
+
+    keys: Tensor
+    values: Tensor
+    slots: Slots
+    mask: Tensor | None  # additive, [rows, 1, tokens, context]; None for the kernel's own triangle
+
+    def update(self, attention: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Store [rows, heads, tokens, head size] keys and values, and return those of the whole context."""
+        k = attention.get_submodule("k_cache")(self.keys, k.transpose(1, 2), self.slots)
+        v = attention.get_submodule("v_cache")(self.values, v.transpose(1, 2), self.slots)
+        return k.transpose(1, 2), v.transpose(1, 2)

@@ -1,1 +1,71 @@
-"""One file a family."""
+"""One file a family. Each defines `FAMILY`, and is found by listing this folder."""
+
+import importlib
+import pkgutil
+from collections import ChainMap
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from .. import compat
+from ..errors import Uncovered
+from ..patches import Rules, origin
+from ..patches.rule import Shard
+from .base import Decoder, Denoiser, Family, Pipeline, Tower, Vision
+
+FAMILIES: list[Family] = [
+    importlib.import_module(f".{file.name}", __name__).FAMILY
+    for file in pkgutil.iter_modules(__path__)
+    if not file.ispkg
+]
+
+
+def _merged(part: str) -> dict[str, Any]:
+    return dict(ChainMap(*(getattr(family, part) for family in FAMILIES)))
+
+
+RULES = Rules(_merged("rules"), ", ".join(name for family in FAMILIES for name in family.names))
+SHARDS: Mapping[str, tuple[Shard, ...]] = _merged("shards")
+TEXT_TOWERS: Mapping[str, type[Tower]] = _merged("text_towers")
+PIPELINES: Mapping[str, Pipeline] = _merged("pipelines")
+_DECODERS: Mapping[str, type[Decoder]] = _merged("decoders")
+_VISIONS: Mapping[str, type[Vision]] = _merged("visions")
+_TOWERS: Mapping[str, type[Tower]] = _merged("towers")
+_DENOISERS: Mapping[str, type[Denoiser]] = _merged("denoisers")
+
+
+def tower_of(module: nn.Module) -> Tower | None:
+    kind = _TOWERS.get(origin(module))
+    return kind(module) if kind and compat.tower_body(module) is module and hasattr(module, "encoder") else None
+
+
+def is_denoiser(module: nn.Module) -> bool:
+    return origin(module) in _DENOISERS
+
+
+def denoiser_of(module: nn.Module) -> Denoiser:
+    return _DENOISERS[origin(module)](module)
+
+
+def vision_of(model: nn.Module) -> Vision | None:
+    body = getattr(model, "model", model)
+    kind = _VISIONS.get(origin(body))
+    return kind(body) if kind else None
+
+
+def split(model: PreTrainedModel) -> tuple[Decoder, Vision | None]:
+    """A generating model's two halves. Raises `Uncovered` if the engine cannot run it."""
+    if not origin(model) or not hasattr(model, "model"):
+        raise Uncovered("it is not a stock model of a supported family")
+    vision = vision_of(model)
+    text = vision.text if vision else model.model
+    if origin(text) not in _DECODERS:
+        raise Uncovered(f"its decoder is a {type(text).__name__}")
+    decoder = _DECODERS[origin(text)](model, text)
+    if not all(map(RULES.find, decoder.attentions)):
+        raise Uncovered("its attention layers are not stock")
+    if reason := decoder.obstacle():
+        raise Uncovered(reason)
+    return decoder, vision

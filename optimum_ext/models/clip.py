@@ -1,18 +1,19 @@
-"""Encoder attention: both towers of CLIP and SigLIP, and the vision tower of Idefics3 and SmolVLM."""
+"""CLIP. SigLIP and Idefics3 have the same attention layer."""
 
 from typing import Any
 
 from torch import Tensor
+from transformers.models.clip.modeling_clip import CLIPAttention
 
 from .. import compat
-from ..compat import Module
 from ..layers.attention import attend, split_heads
 from ..patches.record import stock
 from ..patches.rule import Rule, Shard, foreign_masks
+from .base import Family, Tower
 
 
 def attention(
-    self: Module,
+    self: CLIPAttention,
     hidden_states: Tensor,
     attention_mask: Tensor | None = None,
     causal_attention_mask: Tensor | None = None,
@@ -38,18 +39,35 @@ def attention(
     return self.out_proj(output), weights
 
 
-_ATTENTION = Shard(
+class ClipVision(Tower):
+    class_tokens = 1
+
+    def embed(self, pixels: Tensor) -> Tensor:
+        return self.module.pre_layrnorm(super().embed(pixels))
+
+
+class ClipText(Tower):
+    causal = True
+
+
+ATTENTION = Rule(attention, obstacle=foreign_masks)
+ATTENTION_SHARD = Shard(
     ("q_proj", "k_proj", "v_proj"),
-    "out_proj",
+    ("out_proj",),
     head_size=lambda attention: attention.head_dim,
     counts=lambda heads, kv_heads, size: {"num_heads": heads},
 )
-_FAMILIES = ("CLIP", "Siglip", "Idefics3Vision", "SmolVLMVision")
+MLP_SHARD = Shard(("fc1",), ("fc2",))
 # GaudiCLIPAttention is optimum-habana's copy, which scrambles the heads and drops the softmax scale.
-_CLASSES = [*(f"{family}Attention" for family in _FAMILIES), "GaudiCLIPAttention"]
+_CLASSES = ("CLIPAttention", "GaudiCLIPAttention")
 
-RULES = dict.fromkeys(_CLASSES, Rule(attention, obstacle=foreign_masks))
-SHARDS = {
-    **dict.fromkeys(_CLASSES, (_ATTENTION,)),
-    **{f"{family}MLP": (Shard(("fc1",), "fc2"),) for family in _FAMILIES},
-}
+FAMILY = Family(
+    names=("CLIP",),
+    rules=dict.fromkeys(_CLASSES, ATTENTION),
+    shards={**dict.fromkeys(_CLASSES, (ATTENTION_SHARD,)), "CLIPMLP": (MLP_SHARD,)},
+    towers={
+        **dict.fromkeys(("CLIPVisionModel", "CLIPVisionTransformer"), ClipVision),
+        **dict.fromkeys(("CLIPTextModel", "CLIPTextTransformer"), ClipText),
+    },
+    text_towers={"clip": ClipText},
+)

@@ -1,18 +1,21 @@
 """Flux's joint attention over text and image tokens."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from ..compat import Module
 from ..layers.attention import attend, split_heads
 from ..patches.record import stock
 from ..patches.rule import Rule
+from .base import Denoiser, Family, Pipeline
 from .unet import processor_name
 
+if TYPE_CHECKING:
+    from diffusers.models.transformers.transformer_flux import FluxAttention
 
-def obstacle(attention: Module) -> str | None:
+
+def obstacle(attention: "FluxAttention") -> str | None:
     name, processor = processor_name(attention), attention.processor
     if name != "FluxAttnProcessor" or getattr(processor, "_parallel_config", None):
         return f"its processor {name} is kept"
@@ -20,7 +23,7 @@ def obstacle(attention: Module) -> str | None:
 
 
 def attention(
-    self: Module,
+    self: "FluxAttention",
     hidden_states: Tensor,
     encoder_hidden_states: Tensor | None = None,
     attention_mask: Tensor | None = None,
@@ -50,4 +53,9 @@ def attention(
     return self.to_out[1](self.to_out[0](output[:, length:])), self.to_add_out(output[:, :length])
 
 
-RULES = {"FluxAttention": Rule(attention, obstacle=obstacle)}
+FAMILY = Family(
+    names=("Flux",),
+    rules={"FluxAttention": Rule(attention, obstacle=obstacle)},
+    denoisers={"FluxTransformer2DModel": Denoiser},
+    pipelines={"Flux": Pipeline()},
+)

@@ -1,17 +1,22 @@
-"""diffusers' `Attention`, as the UNet, ControlNet, the VAE and Sana use it.
+"""The UNet and ControlNet of Stable Diffusion and SDXL, and diffusers' `Attention`, which Sana and VAEs use too.
 
 The processor object stays in place and only chooses the path, because diffusers swaps processors and tests their
 types whenever an adapter is loaded, scaled or removed.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..compat import Module
 from ..layers.attention import attend, split_heads
+from ..patches import origin
 from ..patches.record import stock
 from ..patches.rule import Rule, Shard
+from .base import Denoiser, Family, Pipeline
+from .base.denoiser import KeysAndValues
+
+if TYPE_CHECKING:
+    from diffusers.models.attention_processor import Attention
 
 _SCALED_BY_LAYER = ("AttnProcessor", "IPAdapterAttnProcessor")  # the others scale by the head size
 _IP_ADAPTER = ("IPAdapterAttnProcessor", "IPAdapterAttnProcessor2_0")
@@ -19,33 +24,33 @@ _SANA = "SanaAttnProcessor2_0"  # norms all heads together
 _SOFTMAX = ("AttnProcessor", "AttnProcessor2_0", _SANA, *_IP_ADAPTER)
 
 
-def processor_name(attention: Module) -> str:
+def processor_name(attention: "Attention") -> str:
     kind = type(attention.processor)
     return kind.__name__ if kind.__module__.startswith("diffusers.") else f"{kind.__module__}.{kind.__name__}"
 
 
-def obstacle(attention: Module) -> str | None:
+def obstacle(attention: "Attention") -> str | None:
     name = processor_name(attention)
     if name == "SanaLinearAttnProcessor2_0":
         return "it is linear attention, with no softmax to fuse"
     return None if name in _SOFTMAX else f"its processor {name} is kept"
 
 
-def _heads(layer: Module, states: Tensor, norm: Module = None) -> Tensor:
+def _heads(layer: "Attention", states: Tensor, norm: nn.Module | None = None) -> Tensor:
     size = layer.inner_dim // layer.heads
     if norm is None:
         return split_heads(states, size)
     return split_heads(norm(states), size) if processor_name(layer) == _SANA else norm(split_heads(states, size))
 
 
-def keys_and_values(layer: Module, source: Tensor, cross: bool) -> tuple[Tensor, Tensor]:
+def keys_and_values(layer: "Attention", source: Tensor, cross: bool) -> tuple[Tensor, Tensor]:
     if cross and layer.norm_cross:
         source = layer.norm_encoder_hidden_states(source)
     return _heads(layer, layer.to_k(source), layer.norm_k), _heads(layer, layer.to_v(source))
 
 
 def attention(
-    self: Module,
+    self: "Attention",
     hidden_states: Tensor,
     encoder_hidden_states: Any = None,
     attention_mask: Tensor | None = None,
@@ -79,7 +84,7 @@ def attention(
     return output if self.rescale_output_factor == 1 else output / self.rescale_output_factor
 
 
-def _add_images(layer: Module, output: Tensor, q: Tensor, images: Any, scale: float | None) -> Tensor:
+def _add_images(layer: "Attention", output: Tensor, q: Tensor, images: Any, scale: float | None) -> Tensor:
     """IP-Adapter: the same queries also attend to each adapter's image tokens. Its weights are never sharded."""
     adapter, own = layer.processor, layer._optimum_ext.heads or range(layer.heads)
     for states, strength, to_k, to_v in zip(images, adapter.scale, adapter.to_k_ip, adapter.to_v_ip, strict=False):
@@ -89,10 +94,33 @@ def _add_images(layer: Module, output: Tensor, q: Tensor, images: Any, scale: fl
     return output
 
 
+class UNet(Denoiser):
+    block = "BasicTransformerBlock"
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        layers = [block.attn2 for block in self.module.modules() if origin(block) == self.block]
+        self.candidates = [layer for layer in layers if layer is not None and layer.is_cross_attention]
+
+    def cross_attentions(self) -> list[nn.Module]:
+        projection = self.module.config.get("encoder_hid_dim_type")
+        if projection not in (None, "ip_image_proj") or getattr(self.module, "text_encoder_hid_proj", None):
+            return []
+        return [layer for layer in self.candidates if not obstacle(layer)]
+
+    def project(self, text: Tensor) -> KeysAndValues:
+        return [keys_and_values(layer, text, cross=True) for layer in self.cross_attentions()]
+
+
+class ControlNet(UNet):
+    tensor_arguments = ("timestep", "conditioning_scale")
+    ends_step = False  # the UNet follows
+
+
 def _attention_plan(at: str) -> Shard:
     return Shard(
         ("to_q", "to_k", "to_v"),
-        "to_out.0",
+        ("to_out.0",),
         at=at,
         head_size=lambda attention: attention.inner_dim // attention.heads,
         counts=lambda heads, _, size: {"heads": heads, "sliceable_head_dim": heads, "inner_dim": heads * size},
@@ -100,11 +128,19 @@ def _attention_plan(at: str) -> Shard:
     )
 
 
-RULES = {"Attention": Rule(attention, obstacle=obstacle)}
-SHARDS = {
-    "BasicTransformerBlock": (
-        _attention_plan("attn1"),
-        _attention_plan("attn2"),
-        Shard(("net.0.proj",), "net.2", at="ff"),
-    )
-}
+FAMILY = Family(
+    names=("Stable Diffusion", "SDXL"),
+    rules={"Attention": Rule(attention, obstacle=obstacle)},
+    shards={
+        "BasicTransformerBlock": (
+            _attention_plan("attn1"),
+            _attention_plan("attn2"),
+            Shard(("net.0.proj",), ("net.2",), at="ff"),
+        )
+    },
+    denoisers={"UNet2DConditionModel": UNet, "ControlNetModel": ControlNet},
+    pipelines={
+        "StableDiffusion": Pipeline(has_unet=True, freeu={"s1": 0.9, "s2": 0.2, "b1": 1.5, "b2": 1.6}),
+        "StableDiffusionXL": Pipeline(has_unet=True, freeu={"s1": 0.9, "s2": 0.2, "b1": 1.3, "b2": 1.4}),
+    },
+)

@@ -64,12 +64,16 @@ def _on_host() -> Any:
 
 
 def gather(value: Any) -> list[Any]:
-    """Every rank's value, on every rank, without touching the device. It is also a barrier."""
+    """Every rank's value, on every rank, without touching the device."""
     if size() == 1:
         return [value]
     values: list[Any] = [None] * size()
     dist.all_gather_object(values, value, group=_on_host())
     return values
+
+
+def barrier() -> None:
+    gather(None)
 
 
 def share_random_state() -> None:

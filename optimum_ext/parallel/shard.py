@@ -1,12 +1,12 @@
 """Tensor parallelism: each rank keeps whole heads and a share of each MLP, in DeepSpeed's layers."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from .. import patches
-from ..compat import Module, accepts
+from .. import models, patches
+from ..compat import accepts
 from ..errors import OptimumExtError
 from ..patches import record
 from ..patches.rule import Shard
@@ -29,12 +29,12 @@ def apply(target: Any, device: torch.device, dtype: torch.dtype) -> None:
     work = [
         (f"{name}.{plan.at}".strip("."), module.get_submodule(plan.at), plan)
         for name, module in patches.named_modules(target)
-        for plan in patches.SHARDS.get(patches.origin(module) or "", ())
+        for plan in models.SHARDS.get(patches.origin(module), ())
         if not plan.at or getattr(module, plan.at) is not None
     ]
     for name, module, plan in work:
         if not plan.obstacle(module):
-            for path in (*plan.columns, *plan.keys, plan.row):
+            for path in (*plan.columns, *plan.keys, *plan.rows):
                 if type(layer := module.get_submodule(path)) is not nn.Linear:
                     raise OptimumExtError(f"Cannot shard {name}.{path}, a {type(layer)}. Merge adapters first.")
     layers = group.join_deepspeed(device).module_inject.layers
@@ -45,12 +45,15 @@ def apply(target: Any, device: torch.device, dtype: torch.dtype) -> None:
         state.sharded = state.whole is None
 
 
-def _shard(module: Module, plan: Shard, layers: Any, dtype: torch.dtype) -> str | None:
+def _linear(module: nn.Module, path: str) -> nn.Linear:
+    return cast(nn.Linear, module.get_submodule(path))
+
+
+def _shard(module: nn.Module, plan: Shard, layers: Any, dtype: torch.dtype) -> str | None:
     """Shard one module, or say why it stays whole."""
     unit = plan.head_size(module)
-    row = module.get_submodule(plan.row)
-    heads = row.in_features // unit
-    kv_heads = module.get_submodule(plan.keys[0]).out_features // unit if plan.keys else heads
+    heads = _linear(module, plan.rows[0]).in_features // unit
+    kv_heads = _linear(module, plan.keys[0]).out_features // unit if plan.keys else heads
     if heads < group.size():
         return f"it has {heads} heads for {group.size()} ranks, so each rank keeps it whole"
     queries, keys = share(heads, kv_heads, group.rank(), group.size())
@@ -62,19 +65,21 @@ def _shard(module: Module, plan: Shard, layers: Any, dtype: torch.dtype) -> str 
 
     for paths, own, total in ((plan.columns, queries, heads), (plan.keys, keys, kv_heads)):
         for path in paths:
-            whole = module.get_submodule(path)
+            whole = _linear(module, path)
             bias = None if whole.bias is None else cut(whole.bias, 0, own, total)
             module.set_submodule(path, _layer(layers.LinearLayer, cut(whole.weight, 0, own, total), bias, dtype))
-    reducing = _layer(layers.LinearAllreduce, cut(row.weight, 1, queries, heads), row.bias, dtype)
-    reducing.mp_group = torch.distributed.group.WORLD  # it adds the whole bias once, after the all-reduce
-    module.set_submodule(plan.row, reducing)
+    for path in plan.rows:
+        whole = _linear(module, path)
+        reducing = _layer(layers.LinearAllreduce, cut(whole.weight, 1, queries, heads), whole.bias, dtype)
+        reducing.mp_group = torch.distributed.group.WORLD  # it adds the whole bias once, after the all-reduce
+        module.set_submodule(path, reducing)
     record.record_of(module).heads = queries
     for attribute, value in plan.counts(len(queries), len(keys), unit).items():
         setattr(module, attribute, value)
     return None
 
 
-def _layer(kind: Any, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Module:
+def _layer(kind: Any, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Any:
     """One of DeepSpeed's layers, around a copy of a slice. Given no group, it cuts nothing itself."""
 
     def own(tensor: Tensor) -> nn.Parameter:

@@ -1,65 +1,64 @@
 """Patching and unpatching layers, one model at a time or as they are built."""
 
 import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
-from ..compat import Module
 from ..errors import OptimumExtError
 from ..layers.attention import kernels
-from ..models import clip, flux, llama, unet
 from ..options import PatchOptions
 from . import hub_kernels, record
-from .rule import Rule, Shard
+from .provenance import foreign_wrapper, origin
+from .rule import Rule
 
-FAMILIES = (
-    "CLIP, SigLIP, LLaVA, LLaVA-NeXT, LLaVA-OneVision, SmolVLM, Idefics3, Llama, Mistral, Qwen2, Stable Diffusion, "
-    "SDXL, Sana and Flux"
-)
-_RULES = {**clip.RULES, **llama.RULES, **unet.RULES, **flux.RULES}
-SHARDS: dict[str, tuple[Shard, ...]] = {**clip.SHARDS, **llama.SHARDS, **unet.SHARDS}
-_LIBRARIES = ("transformers.", "diffusers.", "optimum.habana.")
+__all__ = ["Rules", "origin"]
 
 _hook: Any = None
 _built_since: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
-def origin(module: nn.Module) -> str | None:
-    """The library class whose `forward` a module runs. A subclass with its own `forward` has none."""
-    forward = type(module).forward
-    if not getattr(forward, "__module__", "").startswith(_LIBRARIES):
-        return None
-    return forward.__qualname__.partition(".")[0]
+@dataclass(frozen=True)
+class Rules:
+    by_class: Mapping[str, Rule]
+    supported: str  # the families, for messages
+
+    def find(self, module: nn.Module) -> Rule | None:
+        return self.by_class.get(origin(module))
 
 
-def rule_for(module: nn.Module) -> Rule | None:
-    return _RULES.get(origin(module) or "")
-
-
-def components(target: Any) -> dict[str, Module]:
+def components(target: Any) -> dict[str, nn.Module]:
     """A model under the name "", or the models of a pipeline under theirs."""
     if isinstance(target, nn.Module):
         return {"": target}
     parts = getattr(target, "components", None)
     if not isinstance(parts, dict):
-        raise OptimumExtError(f"{type(target).__name__} is not a model or a diffusers pipeline. Supported: {FAMILIES}.")
+        raise OptimumExtError(f"{type(target).__name__} is not a model or a diffusers pipeline.")
     return {name: part for name, part in parts.items() if isinstance(part, nn.Module)}
 
 
-def main_model(target: Any) -> Module:
+def main_model(target: Any) -> nn.Module:
     """A pipeline's denoiser, or the model itself."""
     parts = components(target)
     return parts.get("unet") or parts.get("transformer") or next(iter(parts.values()))
 
 
-def named_modules(target: Any) -> list[tuple[str, Module]]:
+def named_modules(target: Any) -> list[tuple[str, nn.Module]]:
     return [pair for name, part in components(target).items() for pair in part.named_modules(prefix=name)]
 
 
-def patch_layer(module: Module, rule: Rule, options: PatchOptions) -> None:
+def is_wrapped(module: nn.Module) -> bool:
+    """Whether patching would cut somebody's wrapper out. accelerate's call `_old_forward`, which we can replace."""
+    return "_old_forward" not in vars(module) and foreign_wrapper(module) == "forward"
+
+
+def patch_layer(module: nn.Module, rule: Rule, options: PatchOptions) -> None:
     state = record.record_of(module)
     if state.options is None:
+        if is_wrapped(module):
+            return
         record.override(module, "forward", rule.forward)
     state.options = options
     if rule.attention:
@@ -68,10 +67,12 @@ def patch_layer(module: Module, rule: Rule, options: PatchOptions) -> None:
                 record.add_child(module, name, child)
 
 
-def patch(target: Any, options: PatchOptions) -> None:
-    layers = [(module, rule) for _, module in named_modules(target) if (rule := rule_for(module))]
+def patch(target: Any, options: PatchOptions, rules: Rules) -> None:
+    if not isinstance(target, nn.Module) and not hasattr(target, "components"):
+        raise OptimumExtError(f"{type(target).__name__} is not a model or a pipeline. Supported: {rules.supported}.")
+    layers = [(module, rule) for _, module in named_modules(target) if (rule := rules.find(module))]
     if not any(rule.attention for _, rule in layers):
-        raise OptimumExtError(f"{type(target).__name__} has nothing to patch. Supported: {FAMILIES}.")
+        raise OptimumExtError(f"{type(target).__name__} has nothing to patch. Supported: {rules.supported}.")
     for _, module in named_modules(target):
         state = record.find(module)
         if state and state.quantization and options.use_flash_attention != options_of(module).use_flash_attention:
@@ -102,12 +103,12 @@ def unpatch(target: Any) -> None:
         record.undo(owner)
 
 
-def patch_from_now_on(options: PatchOptions) -> None:
+def patch_from_now_on(options: PatchOptions, rules: Rules) -> None:
     """Patch each supported layer as it is attached to its parent. No library class is changed."""
     global _hook
 
     def attached(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        if child is not None and record.find(child) is None and (rule := rule_for(child)):
+        if child is not None and record.find(child) is None and (rule := rules.find(child)):
             patch_layer(child, rule, options)
             _built_since.add(child)
         elif child is not None and hub_kernels.uses(parent) and any(part in _built_since for part in child.modules()):
@@ -118,7 +119,7 @@ def patch_from_now_on(options: PatchOptions) -> None:
         _hook.remove()
     _hook = nn.modules.module.register_module_module_registration_hook(attached)
     for module in list(_built_since):
-        if rule := rule_for(module):
+        if rule := rules.find(module):
             patch_layer(module, rule, options)
 
 
@@ -133,6 +134,6 @@ def stop_patching() -> None:
     _built_since.clear()
 
 
-def options_of(model: Module) -> PatchOptions:
+def options_of(model: nn.Module) -> PatchOptions:
     records = (record.find(module) for module in model.modules())
     return next((state.options for state in records if state and state.options), PatchOptions())

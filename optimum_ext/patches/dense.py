@@ -7,17 +7,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import backends
-from ..compat import Module
 from .record import override, stock
 
 _WRAPPERS = ("neural_compressor.", "deepspeed.")
 
 
-def linear(self: Module, input: Tensor) -> Tensor:
+def linear(self: nn.Linear, input: Tensor) -> Tensor:
     return backends.of(input.device).linear(input, self.weight, self.bias)
 
 
-def convolution(self: Module, input: Tensor) -> Tensor:
+def convolution(self: nn.Conv2d, input: Tensor) -> Tensor:
     wide = backends.of(input.device).compute_dtype(input.dtype)
     if wide == input.dtype:
         return self._conv_forward(input, self.weight, self.bias)
@@ -38,15 +37,15 @@ class _Widening(torch.overrides.TorchFunctionMode):
         return function(*(arg.to(wide) if isinstance(arg, Tensor) else arg for arg in args)).to(dtype)
 
 
-def widened(self: Module, *args: Any, **kwargs: Any) -> Tensor:
+def widened(self: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
     with _Widening():
         return stock(self, "forward")(*args, **kwargs)
 
 
-def apply(model: Module, widen: bool) -> None:
+def apply(model: nn.Module, widen: bool) -> None:
     """`widen` says that the device has no units for the model's dtype."""
     for module in model.modules():
-        forward = {nn.Linear: linear, nn.Conv2d: convolution}.get(type(module))
+        forward: Any = {nn.Linear: linear, nn.Conv2d: convolution}.get(type(module))
         if forward and "forward" not in vars(module) and type(module.weight) is nn.Parameter:
             override(module, "forward", forward)
         elif widen and type(module).__module__.startswith(_WRAPPERS) and hasattr(module, "weight"):

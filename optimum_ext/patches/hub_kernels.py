@@ -6,20 +6,22 @@ That would replace patched layers, and it fails on a Gaudi, which the hub does n
 import contextlib
 from typing import Any
 
-from ..compat import Module
+from torch import nn
+from transformers import PreTrainedModel
+
 from . import record
 
 
-def uses(module: Module) -> bool:
+def uses(module: nn.Module) -> bool:
     return hasattr(type(module), "set_use_kernels")
 
 
-def switch_off(model: Module) -> None:
+def switch_off(model: PreTrainedModel) -> None:
     if "set_use_kernels" not in vars(model):
         with contextlib.suppress(ValueError):  # on a Gaudi already, where none is bound
             model.use_kernels = False
         record.override(model, "set_use_kernels", _leave)
 
 
-def _leave(model: Module, *args: Any, **kwargs: Any) -> None:
+def _leave(model: nn.Module, *args: Any, **kwargs: Any) -> None:
     pass

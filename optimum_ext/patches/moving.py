@@ -1,11 +1,10 @@
 """Moving and casting a model."""
 
 import torch
+from torch import nn
 
-from ..compat import Module
 
-
-def move(model: Module, device: torch.device, dtype: torch.dtype) -> None:
+def move(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
     """Cast as `from_pretrained` would: computed buffers, such as rotary frequencies, keep their precision."""
     fragile = set(getattr(model, "_keep_in_fp32_modules", None) or ()) if dtype == torch.float16 else set()
     for path, module in model.named_modules():
@@ -20,8 +19,8 @@ def move(model: Module, device: torch.device, dtype: torch.dtype) -> None:
         setattr(owner, name, getattr(first_owner, first_name))
 
 
-def _ties(model: Module) -> list[tuple[tuple[Module, str], tuple[Module, str]]]:
-    first: dict[int, tuple[Module, str]] = {}
+def _ties(model: nn.Module) -> list[tuple[tuple[nn.Module, str], tuple[nn.Module, str]]]:
+    first: dict[int, tuple[nn.Module, str]] = {}
     places = [
         (id(p), (module, name)) for module in model.modules() for name, p in module.named_parameters(recurse=False)
     ]

@@ -4,8 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ..compat import Module
-
 
 @dataclass(frozen=True)
 class Rule:
@@ -13,10 +11,10 @@ class Rule:
 
     forward: Callable[..., Any]
     attention: bool = True
-    obstacle: Callable[[Module], str | None] = lambda module: None
+    obstacle: Callable[[Any], str | None] = lambda module: None
 
 
-def foreign_masks(attention: Module) -> str | None:
+def foreign_masks(attention: Any) -> str | None:
     """transformers builds each kernel its own kind of mask; `attend` reads those of sdpa and eager."""
     kernel = attention.config._attn_implementation
     return None if kernel in (None, "sdpa", "eager") else f"it uses {kernel}; load it with attn_implementation='sdpa'"
@@ -24,12 +22,12 @@ def foreign_masks(attention: Module) -> str | None:
 
 @dataclass(frozen=True)
 class Shard:
-    """How to split the module at `at`: `columns` and `keys` by output, then `row` by input, with one all-reduce."""
+    """How to split the module at `at`: `columns` and `keys` by output, then `rows` by input, with an all-reduce."""
 
     columns: tuple[str, ...]
-    row: str
+    rows: tuple[str, ...]  # joint attention has one for each of its two outputs
     keys: tuple[str, ...] = ()  # projections that may have fewer heads than the queries
     at: str = ""
-    head_size: Callable[[Module], int] = lambda module: 1
+    head_size: Callable[[Any], int] = lambda module: 1
     counts: Callable[[int, int, int], dict[str, int]] = lambda heads, kv_heads, size: {}  # attributes to update
-    obstacle: Callable[[Module], str | None] = lambda module: None
+    obstacle: Callable[[Any], str | None] = lambda module: None

@@ -5,12 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
-from .. import backends, patches
-from ..compat import Module
-from ..errors import OptimumExtError, warn
+from .. import backends, models, patches
+from ..errors import OptimumExtError, Uncovered, warn
 from ..layers.attention import kernels
-from ..models import llava
 from ..parallel import group
 from ..patches import record
 from . import identity, measurements
@@ -56,7 +55,7 @@ class Quantization:
     def _choose_layers(self) -> None:
         model, unmeasured = self.model, []
         uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
-        idle, first = llava.unread_modules(model), next(model.parameters())
+        idle, first = _unread_modules(model), next(model.parameters())
         for name, module in model.named_modules():
             kind, weight = type(module).__name__, getattr(module, "weight", None)
             if kind not in (*_WEIGHTED, *_KERNELS, "KVCache"):
@@ -115,6 +114,14 @@ class Quantization:
         return written
 
 
-def of(model: Module) -> Quantization | None:
+def _unread_modules(model: nn.Module) -> set[nn.Module]:
+    try:
+        vision = models.vision_of(model)
+    except Uncovered:
+        return set()
+    return {module for part in (vision.unread_modules() if vision else []) for module in part.modules()}
+
+
+def of(model: nn.Module) -> Quantization | None:
     state = record.find(model)
     return state.quantization if state else None

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
-from ..compat import Module
 from ..errors import OptimumExtError, warn
 from . import measurements
 from .config import Config
@@ -30,7 +30,7 @@ def canonical(name: str) -> str:
     return name
 
 
-def describe(model: Module) -> dict[str, Any]:
+def describe(model: nn.Module) -> dict[str, Any]:
     """Must see the model before it is sharded. Its weights count as bf16 holds them, so the dtype does not matter."""
     hashed = hashlib.sha256()
     weights = {canonical(name): weight for name, weight in model.named_parameters(remove_duplicate=False)}
@@ -48,7 +48,7 @@ def measure_command(config: Config, ranks: int) -> str:
     )
 
 
-def load(model: Module, described: dict[str, Any], config: Config, rank: int, ranks: int) -> tuple[Nodes, bool]:
+def load(model: nn.Module, described: dict[str, Any], config: Config, rank: int, ranks: int) -> tuple[Nodes, bool]:
     """This rank's measurements by canonical name, and whether a manifest vouches for them."""
     prefix, mend = config.prefix, measure_command(config, ranks)
     if not config.settings.get("seperate_measure_files", True):
@@ -76,7 +76,7 @@ def load(model: Module, described: dict[str, Any], config: Config, rank: int, ra
     return parts[rank], manifest is not None
 
 
-def _differing_layer(model: Module, nodes: Nodes) -> str | None:
+def _differing_layer(model: nn.Module, nodes: Nodes) -> str | None:
     """The files hold each weight's largest value, which tells checkpoints apart."""
     layers = {canonical(name): module for name, module in model.named_modules()}
     for name, node in nodes.items():

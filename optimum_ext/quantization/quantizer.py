@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from ..backends.base import Backend
-from ..compat import Module
 from ..errors import OptimumExtError, require
 from . import measurements
 from .config import Config
@@ -66,13 +66,13 @@ class Quantizer:
         path.write_text(json.dumps({**self.settings, "allowlist": only}))
         return self.api.FP8Config.from_json_file(str(path))
 
-    def observe(self, model: Module, layers: list[str]) -> None:
+    def observe(self, model: nn.Module, layers: list[str]) -> None:
         self.api.prepare(model, self._config(layers))
 
-    def observed(self, model: Module) -> Nodes:
+    def observed(self, model: nn.Module) -> Nodes:
         self.api.finalize_calibration(model)
         return measurements.read(measurements.stem(self.prefix))
 
-    def convert(self, model: Module, layers: list[str], nodes: Nodes) -> None:
+    def convert(self, model: nn.Module, layers: list[str], nodes: Nodes) -> None:
         measurements.write(measurements.stem(self.prefix), measurements.without_zeros(nodes))
         self.api.convert(model, self._config(layers))

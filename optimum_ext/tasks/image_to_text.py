@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import transformers
+from transformers import PreTrainedModel
 
 from .. import api, backends
-from ..compat import Module
 from ..io import files, loading
 from ..io.images import SAMPLE_IMAGE, expand_folders, is_url, load_image
 from ..io.prompting import Prompter
@@ -62,14 +62,14 @@ def load_prompter(config: QuestionConfig) -> Prompter:
     return Prompter(processor, described, config.processor_kwargs)
 
 
-def load_model(config: QuestionConfig) -> Module:
+def load_model(config: QuestionConfig) -> PreTrainedModel:
     # In the checkpoint's own dtype the weights stay mapped from its file, which ranks share until they have sharded.
     return loading.pretrained(
         transformers.AutoModelForImageTextToText, config.model_name_or_path, "auto", token=config.token
     )
 
 
-def optimized_model(config: ImageToTextConfig, **options: Any) -> Module:
+def optimized_model(config: ImageToTextConfig, **options: Any) -> PreTrainedModel:
     return api.optimize(
         load_model(config), bucket_size=config.bucket_size if config.bucket_size > 0 else None, **options
     )
@@ -133,7 +133,7 @@ def run(config: ImageToTextConfig) -> None:
 
 
 def _one_pass(
-    model: Module, sources: list[str], encode: Callable[[list[str]], dict[str, Any]], config: ImageToTextConfig
+    model: PreTrainedModel, sources: list[str], encode: Callable[[list[str]], dict[str, Any]], config: ImageToTextConfig
 ) -> Pass:
     """One batch goes through `generate`. More images than that go through `generate_many`, which keeps it full."""
     times: list[float] = []

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from .. import models
 from ..compat import accepts
 from ..errors import OptimumExtError, require
 from ..io import loading
@@ -15,7 +16,6 @@ from ..io.images import load_image
 from ..options import SCHEDULERS
 from .device import DeviceConfig
 
-_FAMILIES = ("StableDiffusionXL", "StableDiffusion", "Sana", "Flux")
 _TASKS = ("", "Img2Img", "Inpaint")
 
 
@@ -46,13 +46,14 @@ class PipelineConfig(DeviceConfig):
 def load(config: PipelineConfig, dtype: torch.dtype) -> Any:
     name = config.model_name_or_path
     saved = loading.pipeline_class(name)
-    family = next(
-        (f for f in _FAMILIES if saved in [f"{f}{c}{t}Pipeline" for c in ("", "ControlNet") for t in _TASKS]), None
-    )
+    variants = [f"{control}{task}Pipeline" for control in ("", "ControlNet") for task in _TASKS]
+    family = next((start for start in models.PIPELINES if saved in [start + end for end in variants]), None)
     if family is None:
-        raise OptimumExtError(f"{name} holds a {saved}. Supported: Stable Diffusion, SDXL, Sana and Flux.")
-    task = "ControlNet" * bool(config.control_image) + _TASKS[bool(config.base_image) + bool(config.mask_image)]
-    has_unet = family.startswith("StableDiffusion")
+        raise OptimumExtError(f"{name} holds a {saved}. Supported: {', '.join(sorted(models.PIPELINES))}.")
+    task = "Inpaint" if config.mask_image else "Img2Img" if config.base_image else ""
+    if config.control_image:
+        task = f"ControlNet{task}"
+    has_unet = models.PIPELINES[family].has_unet
     if not has_unet and (task or config.use_freeu or config.unet_adapter_name_or_path):
         raise OptimumExtError(f"{family} takes no --base_image, --control_image, --use_freeu or UNet adapter here.")
     parts = {}
@@ -62,8 +63,8 @@ def load(config: PipelineConfig, dtype: torch.dtype) -> Any:
     pipe.set_progress_bar_config(disable=True)
     _set_scheduler(pipe, config, has_unet)
     _merge_adapters(pipe, config)
-    if config.use_freeu:  # the values of its authors, for each family
-        pipe.enable_freeu(s1=0.9, s2=0.2, **({"b1": 1.3, "b2": 1.4} if "XL" in family else {"b1": 1.5, "b2": 1.6}))
+    if config.use_freeu:
+        pipe.enable_freeu(**models.PIPELINES[family].freeu)
     return pipe
 
 

@@ -12,9 +12,9 @@ import torch
 import transformers
 from torch import Tensor
 from tqdm import tqdm
+from transformers import PreTrainedModel
 
-from .. import api, backends
-from ..compat import Module
+from .. import api, backends, models
 from ..embedding import batches
 from ..errors import OptimumExtError, warn
 from ..io import files, loading, prefetch
@@ -50,7 +50,7 @@ def run(config: ZeroShotConfig) -> int:
             )
         files.make_folder(Path(config.output_file).parent)
     family = loading.pretrained(transformers.AutoConfig, name, token=config.token).model_type
-    if family not in ("clip", "siglip"):
+    if family not in models.TEXT_TOWERS:
         raise OptimumExtError(f"{name} is a {family} model. This command takes CLIP or SigLIP.")
     processor = loading.pretrained(transformers.AutoProcessor, name, token=config.token)
     model = loading.pretrained(transformers.AutoModel, name, "auto", token=config.token)
@@ -95,11 +95,11 @@ def run(config: ZeroShotConfig) -> int:
     return int(len(read) < len(sources) and group.rank() == 0)
 
 
-def _token_ids(tokenizer: Any, model: Module, texts: list[str]) -> list[list[int]]:
+def _token_ids(tokenizer: Any, model: PreTrainedModel, texts: list[str]) -> list[list[int]]:
     if not texts:
         return []
     limit = model.config.text_config.max_position_embeddings
-    padding = "max_length" if model.config.model_type == "siglip" else False  # SigLIP pools its last position
+    padding = False if models.TEXT_TOWERS[model.config.model_type].causal else "max_length"
     if long := sum(len(row) > limit for row in tokenizer(texts, truncation=True, max_length=limit + 1).input_ids):
         warn(f"{long} text(s) are longer than the model's {limit} tokens, and were cut.")
     return tokenizer(texts, truncation=True, max_length=limit, padding=padding).input_ids
@@ -120,7 +120,9 @@ def _pixels(processor: Any, sources: list[str], depth: int, read: list[str]) -> 
             print(f"error: {error}", file=sys.stderr)
 
 
-def _print_ranks(model: Module, sources: list[str], images: Tensor, labels: list[str], texts: Tensor, top: int) -> None:
+def _print_ranks(
+    model: PreTrainedModel, sources: list[str], images: Tensor, labels: list[str], texts: Tensor, top: int
+) -> None:
     scale, bias = model.logit_scale.detach().float().exp().cpu(), getattr(model, "logit_bias", None)
     for source, image in zip(sources, images, strict=True):
         logits = texts @ image * scale

@@ -70,9 +70,9 @@ def saving(output: Path, progress: dict[str, Any], limit: int | None) -> Iterato
     if group.rank() == 0:
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir()
-    group.gather(None)
+    group.barrier()
     yield scratch
-    group.gather(None)
+    group.barrier()
     if group.rank() == 0:
         files.write_json(scratch / _PROGRESS, {"format_version": FORMAT_VERSION, **progress})
         _flush(scratch)

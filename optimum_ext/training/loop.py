@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from .. import backends, patches
+from .. import backends, models, patches
 from ..errors import OptimumExtError, require
 from ..io import files, loading, profiling
 from ..io.images import images_in
@@ -81,7 +81,7 @@ def train(kind: type[Recipe], config: TrainingConfig) -> None:
                 files.write_json(output / "speed_metrics.json", {"format_version": METRICS_VERSION, **metrics})
             print(f"saved to {output}; {metrics['train_samples_per_second']:.3g} samples/s")
         _validate(trainer, total)
-        group.gather(None)
+        group.barrier()
 
 
 def _load(kind: type[Recipe], config: TrainingConfig, dtype: Any = None, **parts: Any) -> Any:
@@ -107,7 +107,7 @@ def _recipe(kind: type[Recipe], config: TrainingConfig, device: torch.device) ->
     if config.scheduler:
         saved = pipe.scheduler.config
         pipe.scheduler = getattr(diffusers, config.scheduler).from_config(saved, prediction_type=saved.prediction_type)
-    patches.patch(pipe, PatchOptions(not config.no_flash_attention, flash_attention_recompute=True))
+    patches.patch(pipe, PatchOptions(not config.no_flash_attention, flash_attention_recompute=True), models.RULES)
     recipe.place_models()
     return recipe
 
@@ -128,7 +128,7 @@ def _class_samples(recipe: Recipe, seed: int) -> list[data.Sample]:
         for number, image in zip(numbers, generated, strict=True):
             with files.replacing(folder / f"class-{number}.png") as scratch:
                 image.save(scratch)
-    group.gather(None)
+    group.barrier()
     samples = data.from_folder(config.class_data_dir, config.class_prompt)[: config.num_class_images]
     check_images(samples)
     return samples

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from diffusers import ModelMixin
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from .. import backends
-from ..compat import Module
 from ..errors import OptimumExtError, require
 from ..patches import record
 from ..patches.moving import move
@@ -62,7 +63,7 @@ class Recipe:
     def text_dtype(self) -> torch.dtype:
         return self.dtype
 
-    def lora_targets(self, model: Module) -> list[str]:
+    def lora_targets(self, model: nn.Module) -> list[str]:
         raise NotImplementedError
 
     def autocast(self) -> Any:
@@ -94,7 +95,7 @@ class Recipe:
             weight.data = weight.data.float()
         return groups
 
-    def _add_lora(self, model: Module) -> None:
+    def _add_lora(self, model: ModelMixin | PreTrainedModel) -> None:
         config, targets = self.config, self.lora_targets(model)
         lora = require("peft", "train").LoraConfig(
             r=config.rank,
@@ -114,7 +115,7 @@ class Recipe:
             ) from error
 
     @contextlib.contextmanager
-    def using(self, *models: Module) -> Iterator[None]:
+    def using(self, *models: nn.Module) -> Iterator[None]:
         """Under --offload, bring idle models to the device for as long as they are needed."""
         parked = [model for model in models if self.config.offload and model in self.idle]
         try:
@@ -195,6 +196,6 @@ class Recipe:
         self.pipe.save_lora_weights(folder, **layers)
 
 
-def _decode_in_fp32(vae: Module, latents: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _decode_in_fp32(vae: nn.Module, latents: Tensor, *args: Any, **kwargs: Any) -> Any:
     with torch.autocast(latents.device.type, enabled=False):
         return record.stock(vae, "decode")(latents.float(), *args, **kwargs)

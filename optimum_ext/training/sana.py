@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler
 from diffusers.training_utils import compute_density_for_timestep_sampling, compute_loss_weighting_for_sd3
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..compat import Module
 from .recipe import Recipe
 from .store import Entry
 
@@ -23,7 +22,7 @@ class Sana(Recipe):
     def text_dtype(self) -> torch.dtype:
         return torch.float32 if self.dtype == torch.float32 else torch.bfloat16  # Gemma overflows fp16
 
-    def lora_targets(self, model: Module) -> list[str]:
+    def lora_targets(self, model: nn.Module) -> list[str]:
         return self.config.lora_layers or ["to_k", "to_q", "to_v"]
 
     def _text_options(self) -> dict[str, Any]:

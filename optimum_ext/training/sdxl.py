@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from diffusers import DDPMScheduler
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from ..compat import Module
 from ..errors import OptimumExtError
 from .recipe import Recipe
 from .store import Entry
@@ -25,7 +25,7 @@ class Sdxl(Recipe):
         self.pipe.scheduler = type(scheduler).from_config(scheduler.config, prediction_type=kind)
         return DDPMScheduler.from_config(scheduler.config, prediction_type=kind)
 
-    def lora_targets(self, model: Module) -> list[str]:
+    def lora_targets(self, model: PreTrainedModel) -> list[str]:
         if model is self.denoiser:
             return self.config.lora_layers or ["to_k", "to_q", "to_v", "to_out.0"]
         # Nothing reads the first encoder's last layer, and a weight with no gradient would stall the other ranks.

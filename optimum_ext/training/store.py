@@ -8,10 +8,11 @@ from typing import Any
 
 import safetensors.torch
 import torch
+from diffusers import ModelMixin
 from torch import Tensor
 from tqdm import tqdm
+from transformers import PreTrainedModel
 
-from ..compat import Module
 from ..errors import OptimumExtError
 from ..io import files
 from ..io.images import decode_image
@@ -22,7 +23,7 @@ FORMAT_VERSION = 1  # part of every name, so entries of another version are simp
 Entry = dict[str, Tensor]
 
 
-def fingerprint(*models: Module) -> str:
+def fingerprint(*models: PreTrainedModel | ModelMixin) -> str:
     """A digest of every weight and setting."""
     hashed = hashlib.sha256()
     for model in models:
@@ -69,7 +70,7 @@ class Store:
             entry = {name: tensor.cpu().contiguous().clone() for name, tensor in recipes[path]().items()}
             with files.replacing(path) as scratch:
                 safetensors.torch.save_file(entry, scratch)
-        group.gather(None)
+        group.barrier()
         if not all(path.exists() for path in recipes):
             raise OptimumExtError(f"Some ranks' entries are not in {self.folder}. All nodes must share that folder.")
 

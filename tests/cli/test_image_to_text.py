@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from families import FAMILIES, VLMS
 from PIL import Image
 from targets import ROOT, python
 
@@ -59,6 +60,16 @@ def test_files_folders_and_urls_are_all_answered(llava_folder, tmp_path, photo, 
     printed = capsys.readouterr().out
     assert results["throughput"] > 0 and "30 tokens a pass" in printed and "static loop" in printed
     assert all(f"\n{label}:" in printed for label in ("device", "mode", "first token", "graphs", "peak memory"))
+
+
+@pytest.mark.on("cpu", "gaudi-lazy")
+@pytest.mark.parametrize("family", [name for name in VLMS if FAMILIES[name].processor])
+def test_each_family_answers_from_a_folder(family, device, tmp_path, photo, capsys):
+    folder = FAMILIES[family].save(tmp_path / "model")
+    photo.save(tmp_path / "photo.png")
+    flags = ["--image_path", tmp_path / "photo.png", "--device", device, "--warmup", 0, "--n_iterations", 1]
+    assert answer(folder, tmp_path, *flags)["output"] == [[{"generated_text": stock_text(folder, photo)}]]
+    assert "static loop" in capsys.readouterr().out
 
 
 def test_known_flags_keep_the_answer(llava_folder, tmp_path):

@@ -8,6 +8,7 @@ import diffusers as D
 import numpy as np
 import pytest
 import torch
+from families import PIPELINES
 from helpers import assert_draws_as_stock, draw, optimized
 from PIL import Image
 from targets import EVERY, GRAPHS, KERNELS
@@ -37,7 +38,7 @@ def all_differ(results):
 
 
 @pytest.mark.on(*KERNELS)
-@pytest.mark.parametrize("family", ["sd", "sdxl", "sana", "flux"])
+@pytest.mark.parametrize("family", PIPELINES)
 def test_each_family(family, device, fused_calls):
     fast, stock = pair(family, device)
     assert_draws_as_stock(fast, stock, prompt=["a cat", "two dogs"])

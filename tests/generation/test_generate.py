@@ -6,13 +6,15 @@ import warnings
 import pytest
 import torch
 import transformers
-from helpers import assert_generates_as_stock, optimized
+from families import FAMILIES, GENERATING, prompts
+from helpers import assert_generates_as_stock, assert_logits_as_stock, optimized
 from targets import EVERY, KERNELS
 
 import optimum_ext
 from optimum_ext import OptimumExtError
+from optimum_ext.backends.cpu import Cpu
 from optimum_ext.doctor import samples
-from optimum_ext.generation.decoder import Decoder
+from optimum_ext.generation.runner import Runner
 from optimum_ext.graphs.trees import moved
 
 pytestmark = pytest.mark.on(*KERNELS)
@@ -34,26 +36,11 @@ def inputs(stock):
     return samples.vlm_inputs(stock, MIXED)
 
 
-def first_logits(fast, inputs):
-    """The logits that chose the first token. Tokens alone would hide a small error."""
-    seen, choose = [], optimum_ext.generation.batch.Batch.choose
-    with pytest.MonkeyPatch.context() as patch:
-        spy = lambda batch, *rest: seen.append(batch.state.tensors["logits"].cpu().clone()) or choose(batch, *rest)  # noqa: E731
-        patch.setattr("optimum_ext.generation.batch.Batch.choose", spy)
-        fast.generate(**inputs, max_new_tokens=1)
-    return seen[0]
-
-
-def assert_logits_as_stock(fast, stock, inputs):
-    expected = stock.generate(**inputs, max_new_tokens=1, output_logits=True, return_dict_in_generate=True).logits[0]
-    assert samples.error(first_logits(fast, inputs), expected) < 1e-5
-
-
-@pytest.mark.parametrize("family", samples.VLMS)
+@pytest.mark.parametrize("family", GENERATING)
 def test_rows_with_two_one_and_no_images(family, device):
-    stock = samples.vlm(family)
+    stock = FAMILIES[family].build()
     stock_cannot_mix = family == "llava_onevision" and transformers.__version__.startswith("4.")
-    fast, inputs = optimized(stock, device), samples.vlm_inputs(stock, MIXED[stock_cannot_mix:])
+    fast, inputs = optimized(stock, device), prompts(family, stock, MIXED[stock_cannot_mix:])
     assert_generates_as_stock(fast, stock, inputs)
     assert_logits_as_stock(fast, stock, inputs)
     assert_generates_as_stock(fast, stock, samples.vlm_inputs(stock, [(7, [])]))
@@ -92,7 +79,7 @@ def test_other_feature_choices(changes, device):
     assert_logits_as_stock(optimized(stock, device), stock, samples.vlm_inputs(stock, MIXED))
 
 
-@pytest.mark.on("cpu", "gaudi-lazy")  # a real card draws other random numbers than the CPU
+@pytest.mark.on("cpu")  # a card uses its random numbers otherwise
 @pytest.mark.parametrize(
     "options",
     [
@@ -108,6 +95,7 @@ def test_sampling_settings(options, fast, stock, inputs):
     assert answer.tolist() != stock.generate(**inputs, max_new_tokens=answer.shape[1])[:, -answer.shape[1] :].tolist()
 
 
+@pytest.mark.on(*EVERY)
 def test_stop_tokens_and_lengths(fast, stock, inputs):
     free = assert_generates_as_stock(fast, stock, inputs, eos_token_id=None)
     stops = [int(free[0, 1]), int(free[1, 4]), int(free[2, 2])]
@@ -180,7 +168,7 @@ def test_optimum_habana_keywords(fast, stock, inputs, fused_calls):
 
 
 @pytest.mark.parametrize(
-    ("options", "cause"), [({"num_beams": 2}, "beam search"), ({"no_repeat_ngram_size": 2}, "NoRepeatNGram")]
+    ("options", "cause"), [({"num_beams": 2}, "beam search"), ({"output_hidden_states": True}, "hidden")]
 )
 def test_anything_else_takes_the_stock_loop_with_one_warning(options, cause, fast, stock):
     inputs = samples.vlm_inputs(stock, [(5, [(17, 45)])])
@@ -200,18 +188,23 @@ def test_a_wrong_number_of_image_tokens_gives_both_counts(count, device):
 
 
 @pytest.mark.on("cpu")
-def test_unneeded_work_is_skipped(fast, stock, inputs):
-    ran = []
-    for name, module in fast.named_modules():
-        if name.endswith(("encoder.layers.1", "encoder.layers.2", "post_layernorm", "lm_head")):
-            module.register_forward_hook(lambda _, args, out, name=name: ran.append((name[-8:], args[0].shape[1])))
+def test_unneeded_work_is_skipped(fast, stock, inputs, monkeypatch):
+    ran, linear = set(), Cpu.linear
+    names = {id(weight): name for name, weight in fast.named_parameters()}
+
+    def spy(backend, hidden, weight, bias):
+        ran.add((names.get(id(weight), ""), hidden.shape[1]))
+        return linear(backend, hidden, weight, bias)
+
+    monkeypatch.setattr(Cpu, "linear", spy)
     assert_generates_as_stock(fast, stock, inputs)
-    assert set(ran) == {("layers.1", 17), ("lm_head", 1)}
+    assert {length for name, length in ran if name == "lm_head.weight"} == {1}
+    assert [any(f"encoder.layers.{layer}" in name for name, _ in ran) for layer in range(3)] == [True, True, False]
 
 
 @pytest.mark.parametrize("stage", ["prefill", "decode"])
 def test_an_interrupted_call_leaves_the_model_usable(stage, fast, stock, inputs, monkeypatch):
-    real = getattr(Decoder, stage)
+    real = getattr(Runner, stage)
 
     def interrupted(*args):
         real(*args)
@@ -219,7 +212,7 @@ def test_an_interrupted_call_leaves_the_model_usable(stage, fast, stock, inputs,
 
     interrupted.__name__ = stage
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Decoder, stage, interrupted)
+        patch.setattr(Runner, stage, interrupted)
         fast.generate(**inputs, max_new_tokens=12)
     assert_generates_as_stock(fast, stock, inputs)
 
@@ -244,6 +237,7 @@ def test_two_threads_get_their_own_answers(fast, stock):
         assert list(pool.map(lambda inputs: fast.generate(**inputs, max_new_tokens=8).tolist(), requests)) == expected
 
 
+@pytest.mark.on(*EVERY)
 def test_changed_weights_and_adapters_take_effect(fast, stock, inputs, device):
     import peft
 
@@ -276,8 +270,7 @@ def test_real_shapes_of_llava_next_mistral_at_reduced_depth():
     assert_logits_as_stock(optimized(stock, "cpu"), stock, samples.vlm_inputs(stock, [(9, [(120, 600)])]))
 
 
-def test_a_generous_limit_costs_memory_only_as_the_answer_grows(device, monkeypatch):
-    monkeypatch.setattr("optimum_ext.generation.batch._FIRST_ROOM", 3)
+def test_a_generous_limit_costs_memory_only_as_the_answer_grows(device):
     stock = samples.decoder("llama")
     fast, inputs = optimized(stock, device, bucket_size=8), samples.vlm_inputs(stock, [(5, []), (3, [])])
     assert_generates_as_stock(fast, stock, inputs, max_new_tokens=40, eos_token_id=None, repetition_penalty=2.0)

@@ -2,12 +2,15 @@
 
 import gc
 import itertools
+import queue
 import random
 
+import peft
 import pytest
 import torch
+import transformers
 from helpers import assert_generates_as_stock, optimized
-from targets import GRAPHS, KERNELS
+from targets import EVERY, GRAPHS, KERNELS
 
 import optimum_ext
 from optimum_ext import OptimumExtError, generate_many
@@ -38,10 +41,9 @@ def answers(*arguments, **options):
 @pytest.mark.parametrize(
     "options", [{}, {"eos_token_id": [*range(5, 15)], "repetition_penalty": 1.5, "min_new_tokens": 2}]
 )
+@pytest.mark.on(*EVERY)
 def test_each_answer_equals_the_request_alone(options, stock, device):
-    work = list(
-        requests(stock, [3, 20, 1, 9, 14, 2, 30, 5], text=lambda n: 300 if n == 5 else 6)
-    )  # one outgrows the cache
+    work = list(requests(stock, [3, 20, 1, 9, 14, 2, 30, 5], text=lambda n: 300 if n == 5 else 6))
     fast = optimized(stock, device)
     assert answers(fast, work, batch_size=3, **options) == alone(stock, work, **options)
     assert optimum_ext.report(fast).fast_calls == 8
@@ -98,3 +100,72 @@ def test_beam_search_takes_the_stock_loop(stock, device):
     work = list(requests(stock, [3, 4]))
     with pytest.warns(UserWarning, match="beam search"):
         assert answers(optimized(stock, device), work, num_beams=2) == alone(stock, work, num_beams=2)
+
+
+def test_a_live_source_says_nothing_yet(stock, device):
+    work, live, found = list(requests(stock, [5, 9, 3, 4])), queue.SimpleQueue(), {}
+    for one in work[:3]:
+        live.put(one)
+
+    def source():
+        while len(found) < 4:
+            yield None if live.empty() else live.get()
+
+    for index, tokens in generate_many(optimized(stock, device), source(), batch_size=4):
+        found[index] = tokens.tolist()
+        if len(found) == 3:
+            live.put(work[3])
+    assert found == alone(stock, work)
+
+
+def test_a_refilled_buffer_changes_no_earlier_request(stock, device):
+    work = [{**samples.vlm_inputs(stock, [(3, [(33, 32)])], seed), "max_new_tokens": 6} for seed in range(4)]
+    buffers = {name: work[0][name].clone() for name in ("pixel_values", "input_ids")}
+    refilled = ({**one, **{name: buffer.copy_(one[name]) for name, buffer in buffers.items()}} for one in work)
+    assert answers(optimized(stock, device), refilled) == alone(stock, work)
+
+
+@pytest.mark.on(*EVERY)
+def test_an_adapter_set_between_two_answers_gives_one_adapters_answer(stock, device):
+    torch.manual_seed(0)
+    config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False, lora_alpha=32)
+    stock = peft.get_peft_model(stock, config, "a")
+    stock.add_adapter("b", config)
+    work, fast = list(requests(stock.eval().get_base_model(), [2, 20, 20])), optimized(stock, device)
+    first = alone(stock, work, eos_token_id=None)
+    stock.set_adapter("b")
+    second, running = alone(stock, work, eos_token_id=None), generate_many(fast, work, eos_token_id=None)
+    assert next(running)[1].tolist() == first[0]
+    fast.set_adapter("b")
+    assert {index: tokens.tolist() for index, tokens in running} == {1: second[1], 2: second[2]} and first[1] != second[
+        1
+    ]
+
+
+def test_each_request_has_its_own_settings_seed_and_streamer(stock, device):
+    settings = [
+        {"do_sample": True, "seed": 1},
+        {"repetition_penalty": 3.0},
+        {"do_sample": True, "top_p": 0.5, "seed": 2},
+    ]
+    settings += [{"no_repeat_ngram_size": 1}]
+    work = [one | own for one, own in zip(requests(stock, [12] * 4), settings, strict=True)]
+    fast, sent = optimized(stock, device), []
+    streamer = transformers.TextStreamer(None)
+    streamer.put, streamer.end = lambda tokens: sent.append(tokens.tolist()), lambda: sent.append("end")
+    together = answers(fast, [work[0] | {"streamer": streamer}, *work[1:]])
+    assert sent == [work[0]["input_ids"].tolist(), *([token] for token in together[0]), "end"]
+    assert together == answers(fast, work, batch_size=1) and not optimum_ext.report(fast).slow_calls
+    assert answers(fast, [work[0] | {"seed": 5}])[0] != together[0]
+    for index, one in enumerate(work):
+        torch.manual_seed(one.pop("seed", 0))
+        assert together[index] == alone(stock, [one])[0] or (one.get("do_sample") and device != "cpu")
+
+
+def test_what_it_cannot_yield_is_refused_by_name(stock, device):
+    fast, work = optimized(stock, device), list(requests(stock, [3]))
+    with pytest.raises(OptimumExtError, match="return_dict_in_generate"):
+        generate_many(fast, work, return_dict_in_generate=True)
+    with pytest.raises(ValueError, match="Request 0: .*temperature"):
+        list(generate_many(fast, work, do_sample=True, temperature=-1.0))
+    assert [index for index, _ in generate_many(fast, work, do_sample=True, num_return_sequences=3)] == [0] * 3

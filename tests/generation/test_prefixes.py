@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from families import VLMS
 from helpers import assert_generates_as_stock, optimized
 from targets import EVERY, GRAPHS
 
@@ -42,13 +43,13 @@ def test_a_second_question_pays_for_its_new_tokens(fast, stock):
     assert work(fast, stock, continued(first, [7, 8, 9], cut=5)) == (0, 3)
 
 
-@pytest.mark.parametrize("family", samples.VLMS)
+@pytest.mark.parametrize("family", VLMS)
 def test_the_next_turn_of_a_chat_reuses_the_answer_too(family, device):
     stock = samples.vlm(family, {"sliding_window": 20} if family == "llava_next" else {})
     fast, first = optimized(stock, device, bucket_size=8), samples.vlm_inputs(stock, [(9, [(17, 45)])])
     options = {"eos_token_id": samples.IMAGE_TOKEN, "min_new_tokens": 12}
     answer = assert_generates_as_stock(fast, stock, first, **options)
-    assert work(fast, stock, continued(first, [*answer[0].tolist(), 5, 6])) == (0, 4)
+    assert work(fast, stock, continued(first, [*answer[0].tolist(), 5, 6])) == (0, 3)
 
 
 def test_a_system_prompt_is_shared_within_a_batch_and_a_moved_image_is_not_encoded_again(fast, stock):

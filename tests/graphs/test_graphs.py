@@ -99,7 +99,6 @@ def test_memory_stays_bounded_over_many_shapes():
         used.append(torch.hpu.memory_allocated())
     report = optimum_ext.report(fast)
     assert used[1] == used[0] and report.graphs_live <= 5 < report.evictions
-    assert len(fast._optimum_ext.runtime.idle) == 4
 
 
 @pytest.mark.on("gaudi-eager")

@@ -102,7 +102,7 @@ def test_recipes_spare_the_compiler_and_shapes_are_warmed_up(kind, recipes, tmp_
         ("options", "attention options was"),
         ("cut", r"\.bin is missing or damaged"),
         ("edited", r"manifest\.json is damaged"),
-        ("newer", "format version 2"),
+        ("newer", "format version 3"),
         ("absent", "Cannot read the manifest"),
     ],
 )
@@ -116,7 +116,7 @@ def test_a_mismatch_or_damage_is_refused_before_anything_loads(fault, cause, rec
     if fault == "cut":
         next(folder.glob("*.bin")).write_text("reci")
     elif fault in ("edited", "newer"):
-        old, new = ('"encode"', '"other"') if fault == "edited" else ('"format_version": 1', '"format_version": 2')
+        old, new = ('"encode"', '"other"') if fault == "edited" else ('"format_version": 2', '"format_version": 3')
         manifest.write_text(manifest.read_text().replace(old, new))
     elif fault == "absent":
         manifest.unlink()

@@ -1,10 +1,10 @@
-"""Patched models against stock in fp32 on the CPU: values and gradients. A new family is one row of CASES."""
+"""Patched models against stock in fp32 on the CPU: values and gradients."""
 
 import copy
 
-import checkpoints
 import pytest
 import torch
+from families import FAMILIES, TEXT_MASK, decoder_case, denoiser_case, dual_encoder_case, text_inputs, unet_inputs
 from targets import KERNELS
 
 import optimum_ext
@@ -15,75 +15,14 @@ from optimum_ext.graphs.trees import moved
 pytestmark = pytest.mark.on(*KERNELS)
 
 
-def text_inputs(side):
-    ids = torch.randint(3, 100, (3, 11), generator=torch.Generator().manual_seed(1))
-    mask = torch.arange(11) < torch.tensor([[11], [7], [4]] if side != "none" else [[11]] * 3)
-    return {"input_ids": ids, "attention_mask": (mask.flip(1) if side == "left" else mask).long()}
-
-
-def decoder_case(family, side, **changes):
-    inputs = text_inputs(side)
-    return samples.decoder(family, **changes), inputs, lambda out: out.logits.cpu()[inputs["attention_mask"].bool()]
-
-
-def clip_case(family, side):
-    inputs = {**text_inputs(side), "pixel_values": torch.randn(2, 3, 16, 16)}
-
-    def pick(out):
-        text = out.text_model_output.last_hidden_state.cpu()[inputs["attention_mask"].bool()]
-        return torch.cat([text.flatten(), out.image_embeds.cpu().flatten()])
-
-    return samples.clip(family), inputs, pick
-
-
-def vlm_case(family):
-    model = samples.vlm(family)
-    inputs = samples.vlm_inputs(model, [(5, [(17, 45)]), (9, [(45, 12)]), (4, [(33, 32)])])
-    return model, inputs, lambda out: out.logits.cpu()[inputs["attention_mask"].bool()]
-
-
-def unet_case(masked):
-    inputs = {
-        "sample": torch.randn(2, 4, 10, 6),
-        "timestep": torch.tensor(7),
-        "encoder_hidden_states": torch.randn(2, 5, 48),
-    }
-    if masked:
-        inputs["encoder_attention_mask"] = torch.tensor([[1, 1, 1, 0, 0], [1] * 5])
-    return samples.unet(), inputs, lambda out: out.sample.cpu()
-
-
-def sana_case():
-    inputs = {"hidden_states": torch.randn(2, 4, 4, 6), "encoder_hidden_states": torch.randn(2, 5, 48)}
-    inputs |= {
-        "timestep": torch.tensor([3.0, 700.0]),
-        "encoder_attention_mask": torch.tensor([[1, 1, 1, 0, 0], [1] * 5]),
-    }
-    return samples.sana(), inputs, lambda out: out.sample.cpu()
-
-
-def flux_case():
-    inputs = {"hidden_states": torch.randn(2, 6, 16), "encoder_hidden_states": torch.randn(2, 5, 32)}
-    inputs |= {"pooled_projections": torch.randn(2, 48), "timestep": torch.tensor([0.25, 0.5])}
-    inputs |= {"img_ids": torch.arange(18.0).view(6, 3), "txt_ids": torch.zeros(5, 3)}
-    return checkpoints.flux_transformer(), inputs, lambda out: out.sample.cpu()
-
-
 CASES = {
-    "clip": lambda: clip_case("clip", "none"),
-    "clip-right": lambda: clip_case("clip", "right"),
-    "clip-left": lambda: clip_case("clip", "left"),
-    "siglip": lambda: clip_case("siglip", "right"),
-    "llama": lambda: decoder_case("llama", "none"),
-    "llama-left": lambda: decoder_case("llama", "left"),
-    "mistral-window": lambda: decoder_case("mistral", "right", sliding_window=4),
-    "qwen2": lambda: decoder_case("qwen2", "left"),
-    **{family: lambda family=family: vlm_case(family) for family in samples.VLMS},
-    "sana": sana_case,
-    "flux": flux_case,
+    **{name: family.case for name, family in FAMILIES.items()},
+    "clip-unpadded": lambda: dual_encoder_case(samples.clip(), "none"),
+    "clip-left": lambda: dual_encoder_case(samples.clip(), "left"),
+    "llama-unpadded": lambda: decoder_case(samples.decoder("llama"), "none"),
+    "mistral-window": lambda: decoder_case(samples.decoder("mistral", sliding_window=4), "right"),
     "vae": lambda: (samples.vae(), {"sample": torch.randn(2, 3, 8, 12)}, lambda out: out.sample.cpu()),
-    "unet": lambda: unet_case(False),
-    "unet-masked": lambda: unet_case(True),
+    "unet-masked": lambda: denoiser_case(samples.unet(), unet_inputs, encoder_attention_mask=TEXT_MASK),
 }
 
 

@@ -27,9 +27,9 @@ def test_ranks_equal_stock(ranks):
     assert spawn(ranks, TESTS / "ranks" / "sharded.py", "cpu").stdout.count("passed") == ranks
 
 
-@pytest.mark.on("gaudi-lazy")
-def test_ranks_equal_stock_inside_hpu_graphs():
-    assert spawn(2, TESTS / "ranks" / "sharded.py", "hpu", target="gaudi-lazy").stdout.count("passed") == 2
+@pytest.mark.on("gaudi-lazy", "gaudi-eager")
+def test_ranks_equal_stock_inside_gaudis_graphs(target):
+    assert spawn(2, TESTS / "ranks" / "sharded.py", "hpu", target=target).stdout.count("passed") == 2
 
 
 @pytest.mark.slow

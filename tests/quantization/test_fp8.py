@@ -9,6 +9,7 @@ import zipfile
 import numpy as np
 import pytest
 import torch
+from families import FAMILIES, GENERATING
 from helpers import optimized
 from targets import ROOT, spawn
 
@@ -84,7 +85,23 @@ def test_each_shipped_file_quantizes(name, stock, device, monkeypatch):
         optimum_ext.unpatch(model)
 
 
-@pytest.mark.on("gaudi-lazy")
+@pytest.mark.on("cpu", "gaudi-lazy")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_is_measured_and_quantized(family, device):
+    stock, inputs, pick = FAMILIES[family].case()
+    with torch.no_grad():
+        for file in ("maxabs_measure", written(ignore_modules_wo_measures=True)):
+            model = optimized(stock, device, quant_config=file)
+            output = pick(model(**moved(inputs, device)))
+            if family in GENERATING:
+                model.generate(**inputs, max_new_tokens=2)
+            if file == "maxabs_measure":
+                optimum_ext.finish_measurement(model)
+        report = optimum_ext.report(model)
+        assert 1e-3 < error(output, pick(stock(**inputs))) < 0.3 and report.fast_calls and not report.slow_calls
+
+
+@pytest.mark.on("gaudi-lazy", "gaudi-eager")
 def test_gaudi_decodes_from_an_fp8_cache_inside_graphs(stock):
     import simcard
 
@@ -92,10 +109,14 @@ def test_gaudi_decodes_from_an_fp8_cache_inside_graphs(stock):
     model, inputs = optimized(stock, "hpu", quant_config="maxabs_quant"), samples.vlm_inputs(stock, [(9, [(33, 32)])])
     with simcard.counting() as counts:
         sequence = model.generate(**inputs, max_new_tokens=6, min_new_tokens=6)
-    (state,) = model._optimum_ext.runtime.idle
-    assert state.tensors["keys"][0].dtype == torch.float8_e4m3fn and counts["fp8_sdpa"] and counts["replay"]
+    engine = model._optimum_ext.runtime.engine
+    assert (
+        engine.runner.pool.tensors.keys[0].dtype == torch.float8_e4m3fn
+        and counts["fp8_sdpa"]
+        and optimum_ext.report(model).replays
+    )
     expected = stock(**{**inputs, "input_ids": sequence[:, :-1], "attention_mask": None}).logits[:, -1]
-    assert error(state.tensors["logits"], expected) < 0.3
+    assert error(engine.sampler.state.tensors.logits[1:2], expected) < 0.3
 
 
 @both

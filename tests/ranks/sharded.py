@@ -1,10 +1,12 @@
 """Every rank checks its sharded models against stock. The device is the first argument."""
 
 import copy
+import os
 import sys
 
 import pytest
 import torch
+from families import FAMILIES, GENERATING
 from helpers import assert_generates_as_stock, optimized
 
 import optimum_ext
@@ -19,6 +21,24 @@ torch.set_grad_enabled(False)
 
 def sharded(model):
     return optimized(model, DEVICE, tensor_parallel=True)
+
+
+def every_family():
+    for name, family in FAMILIES.items():
+        stock, inputs, pick = family.case()
+        fast = sharded(stock)
+        assert error(pick(fast(**moved(inputs, DEVICE))), pick(stock(**inputs))) < 1e-5, name
+        assert bool(optimum_ext.report(fast).sharded) == family.shards, name
+        if name in GENERATING:
+            assert_generates_as_stock(fast, stock, inputs, max_new_tokens=3)
+
+
+def a_full_pool_with_uneven_shares():
+    stock = samples.decoder("llama", num_attention_heads=9, num_key_value_heads=3)
+    fast = optimized(stock, DEVICE, tensor_parallel=True, kv_cache_bytes=16_000)
+    inputs = samples.vlm_inputs(stock, [(length, []) for length in (14, 30, 9, 15, 15, 30)])
+    assert_generates_as_stock(fast, stock, inputs, max_new_tokens=30, eos_token_id=None)
+    assert len(set(group.gather(optimum_ext.report(fast).preemptions))) == 1
 
 
 def language_models():
@@ -62,7 +82,7 @@ def shares_and_all_reduces():
         for model in (fast, stock)
     )
     assert held * RANKS == whole
-    assert len(fast._optimum_ext.runtime.decoder.allocate(1, 10)["keys"][0]) == 10 * 24 // RANKS
+    assert fast._optimum_ext.runtime.engine.runner.pool.tensors.keys[0].shape[1] == 24 // RANKS
     calls, real = [], torch.distributed.all_reduce
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.distributed, "all_reduce", lambda *a, **k: calls.append(1) or real(*a, **k))
@@ -113,12 +133,15 @@ def deepspeeds_own_sharding():
             through_deepspeed(copy.deepcopy(stock))
 
 
-for check in (language_models, shares_and_all_reduces, encoders, unet):
+for check in (language_models, a_full_pool_with_uneven_shares, shares_and_all_reduces, encoders, unet):
     check()
+if RANKS == 2 and DEVICE == "cpu":
+    every_family()
 if RANKS == 2 and DEVICE == "cpu":
     deepspeeds_own_sharding()
 if DEVICE == "hpu":
     import simcard
 
-    assert simcard.kernels["replay"] and simcard.kernels["allreduce_"] and torch.distributed.get_backend() == "hccl"
+    assert simcard.kernels["allreduce_"] and torch.distributed.get_backend() == "hccl"
+    assert simcard.kernels["replay" if os.environ["PT_HPU_LAZY_MODE"] == "1" else "compile"]
 print(f"rank {group.rank()} passed")

@@ -134,7 +134,7 @@ def as_if_saved_with_these_libraries(folder, kind, stock):
 
 @pytest.mark.on("gaudi-lazy")
 @pytest.mark.parametrize("kind", ["clip", "llava", "sd"])
-def test_saved_graphs_load_and_leave_nothing_heavy_to_build(kind, monkeypatch):
+def test_saved_graphs_load_and_leave_nothing_to_build(kind, monkeypatch):
     monkeypatch.setenv("PT_HPU_RECIPE_CACHE_CONFIG", "recipes,false,1024")
     stock = {"clip": lambda: samples.clip().vision_model, "llava": samples.vlm, "sd": checkpoints.sd}[kind]()
     folder = shutil.copytree(STORED / "graphs" / kind, Path("saved"))
@@ -144,7 +144,7 @@ def test_saved_graphs_load_and_leave_nothing_heavy_to_build(kind, monkeypatch):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         optimum_ext.load_graphs(fast, folder)
-    assert sum("optimum_ext" in str(warning.message) for warning in caught) <= 1
+    assert sum("optimum_ext" in str(warning.message) for warning in caught) in ((1,) if kind == "llava" else (0, 1))
     built = optimum_ext.report(fast).graphs_built
     check(kind, fast, stock)
-    assert built > 0 and optimum_ext.report(fast).graphs_built - built <= 2 * (kind == "llava")
+    assert built > 0 and optimum_ext.report(fast).graphs_built == built

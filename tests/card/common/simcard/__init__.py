@@ -63,6 +63,7 @@ _DEVICE_API = {
     "get_rng_state_all": lambda: [torch.get_rng_state()],
     "set_rng_state_all": lambda states: None,
     "synchronize": lambda: flush(),
+    "mem_get_info": lambda device=None: ((96 << 30) - torch.ops.simcard.counters()[3], 96 << 30),
     "memory_allocated": lambda device=None: torch.ops.simcard.counters()[3],
     "max_memory_allocated": lambda device=None: torch.ops.simcard.counters()[4],
     "reset_peak_memory_stats": lambda device=None: torch.ops.simcard.reset_peak(),

@@ -1,0 +1,108 @@
+"""Who holds which block of the KV pool, and which blocks can be found again by their content. It only counts."""
+
+import hashlib
+import heapq
+import os
+from array import array
+from collections import Counter, OrderedDict
+
+BLOCK_SIZE = 16  # tokens
+Tokens = tuple[int, ...]
+
+
+def blocks_for(num_tokens: int) -> int:
+    return -(-num_tokens // BLOCK_SIZE)
+
+
+def _extended(prefix: bytes, tokens: Tokens) -> bytes:
+    return hashlib.blake2b(prefix + array("q", tokens).tobytes(), digest_size=16).digest()
+
+
+def _common_length(one: Tokens, other: Tokens) -> int:
+    return len(os.path.commonprefix([one, other]))
+
+
+class BlockManager:
+    """Blocks are numbered from 1. Block 0 holds the pool's reserved slots."""
+
+    def __init__(self, num_blocks: int, max_cached: int) -> None:
+        self.num_blocks, self.max_cached = num_blocks, max_cached
+        self.free = list(range(1, num_blocks + 1))  # a heap: the lowest first, so that a CPU touches little memory
+        self.references: Counter[int] = Counter()
+        self.cached: OrderedDict[int, None] = OrderedDict()  # held by nobody, least recently used first
+        self._after: dict[bytes, dict[Tokens, int]] = {}  # a prefix's digest: the blocks that continue it
+        self._content: dict[int, tuple[bytes, Tokens]] = {}
+
+    @property
+    def num_available(self) -> int:
+        return len(self.free) + len(self.cached)
+
+    def allocate(self) -> int:
+        if not self.free:
+            self._evict()
+        block = heapq.heappop(self.free)
+        self.references[block] = 1
+        return block
+
+    def share(self, blocks: list[int]) -> None:
+        for block in blocks:
+            self.references[block] += 1
+            self.cached.pop(block, None)
+
+    def release(self, block_table: list[int]) -> None:
+        for block in reversed(block_table):  # so that a prefix outlives what follows it
+            self.references[block] -= 1
+            if self.references[block]:
+                continue
+            del self.references[block]
+            if block in self._content:
+                self.cached[block] = None
+            else:
+                heapq.heappush(self.free, block)
+        while len(self.cached) > self.max_cached:
+            self._evict()
+
+    def publish(self, block_table: list[int], content: list[int]) -> None:
+        """Say that these blocks hold the keys and values of `content`."""
+        prefix = b""
+        for block, start in zip(block_table, range(0, len(content), BLOCK_SIZE), strict=False):
+            tokens = tuple(content[start : start + BLOCK_SIZE])
+            if tokens not in self._after.get(prefix, ()):
+                self._unpublish(block)
+                self._after.setdefault(prefix, {})[tokens] = block
+                self._content[block] = (prefix, tokens)
+            prefix = _extended(prefix, tokens)
+
+    def match(self, content: list[int]) -> tuple[list[int], int]:
+        """The blocks that hold the longest known start of `content`, and its length. The last may match in part."""
+        prefix, blocks = b"", []
+        for start in range(0, len(content), BLOCK_SIZE):
+            tokens, candidates = tuple(content[start : start + BLOCK_SIZE]), self._after.get(prefix, {})
+            best = tokens
+            if tokens not in candidates:
+                best = max(candidates, key=lambda other: _common_length(tokens, other), default=())
+            length = _common_length(tokens, best)
+            if length:
+                blocks.append(candidates[best])
+            if length < BLOCK_SIZE:
+                return blocks, start + length
+            prefix = _extended(prefix, tokens)
+        return blocks, len(content)
+
+    def clear_cache(self) -> None:
+        while self.cached:
+            self._evict()
+        self._after.clear()
+        self._content.clear()
+
+    def _evict(self) -> None:
+        block, _ = self.cached.popitem(last=False)
+        self._unpublish(block)
+        heapq.heappush(self.free, block)
+
+    def _unpublish(self, block: int) -> None:
+        if block in self._content:
+            prefix, tokens = self._content.pop(block)
+            del self._after[prefix][tokens]
+            if not self._after[prefix]:
+                del self._after[prefix]

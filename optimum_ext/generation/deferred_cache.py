@@ -1,0 +1,67 @@
+"""The `past_key_values` of `return_dict_in_generate`. The engine's own keys and values stay in its pool."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from .. import compat
+from ..errors import OptimumExtError
+from ..graphs import trees
+from ..patches import record
+from .call import Call
+from .runtime import Generating
+
+
+class DeferredCache(DynamicCache):
+    """Stock returns its cache with every dict, and few callers look at it. This one is computed when one does."""
+
+    def __init__(self, compute: Callable[[], DynamicCache]) -> None:
+        self._compute = compute
+
+    def __getattr__(self, name: str) -> Any:
+        if "_compute" not in vars(self) or name.startswith("__"):
+            raise AttributeError(name)
+        self._fill()
+        return getattr(self, name)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        self._fill()
+        return self.__reduce_ex__(protocol)
+
+    def _fill(self) -> None:
+        cache = self._compute()
+        self.__dict__, self.__class__ = vars(cache), type(cache)
+
+
+def deferred_cache(runtime: Generating, call: Call, sequences: Tensor) -> DeferredCache:
+    version, inputs, copies = runtime.weights_version, call.inputs, len(sequences) // len(call.inputs["input_ids"])
+    mask = call.attention_mask
+
+    def extended(**arguments: Any) -> DynamicCache:
+        settings: dict[str, Any] = {
+            "max_new_tokens": 1,
+            "do_sample": False,
+            "num_return_sequences": 1,
+            "return_dict_in_generate": True,
+        }
+        settings |= {"stop_strings": None, "num_beams": 1, "cache_implementation": None}
+        output = record.stock(runtime.model, "generate")(**trees.moved(arguments, runtime.device), **settings)
+        return output[compat.CACHE_KEYWORD]
+
+    def compute() -> DynamicCache:
+        with runtime.exclusive():
+            runtime.refresh()
+            if runtime.weights_version != version:
+                raise OptimumExtError("generate's cache is computed when first used, and the model has changed since.")
+            pixels = {name: inputs[name].to(runtime.model.dtype) for name in inputs.keys() & {"pixel_values"}}
+            cache = extended(**{**inputs, **pixels})
+            cache.batch_repeat_interleave(copies)
+            if (answered := sequences.shape[1] - 1 - mask.shape[1]) == 0:
+                return cache
+            longer = torch.cat([mask, mask.new_ones(len(mask), answered)], 1)
+            return extended(input_ids=sequences[:, :-1], attention_mask=longer, **{compat.CACHE_KEYWORD: cache})
+
+    return DeferredCache(compute)

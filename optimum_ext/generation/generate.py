@@ -1,0 +1,124 @@
+"""`model.generate`: through the engine where that covers the call, and through stock's loop where not."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.generation import GenerateDecoderOnlyOutput
+
+from .. import compat
+from ..errors import OptimumExtError, Uncovered
+from ..graphs import trees
+from ..graphs.runtime import by_name, forward_from_host
+from ..options import RunOptions
+from ..parallel import group
+from ..patches import record
+from . import call as calls
+from .call import Call
+from .deferred_cache import deferred_cache
+from .engine import Restart
+from .habana_keywords import HabanaKeywords
+from .progress import Stream, Timer
+from .runtime import Generating
+
+
+def install(model: PreTrainedModel, options: RunOptions) -> None:
+    record.override(model, "generate", generate)
+    record.override(model, "forward", forward_from_host)
+    Generating.attach(model, options)
+
+
+def generate(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+    runtime = Generating.of(model)
+    habana = HabanaKeywords.take(model, kwargs)
+    try:
+        return _through_engine(runtime, args, kwargs, habana)
+    except Uncovered as reason:
+        runtime.note_slow_path(f"generate takes the stock loop, because {reason}")
+    return stock_loop(runtime, args, kwargs, habana)
+
+
+def _through_engine(runtime: Generating, args: tuple[Any, ...], kwargs: dict[str, Any], habana: HabanaKeywords) -> Any:
+    kwargs = by_name(runtime.model, "generate", args, kwargs)
+    if kwargs.get("inputs") is not None:
+        kwargs["input_ids"] = kwargs.pop("inputs")
+    while True:
+        vision = runtime.check()
+        call = calls.read(runtime, vision, calls.own_copy(kwargs), habana)
+        try:
+            _run(runtime, call, habana)
+            break
+        except Restart as reason:
+            if call.runs_users_code:
+                raise OptimumExtError(f"generate was cut short, because {reason}.") from None
+    device = kwargs["input_ids"].device
+    outputs = [request.output for request in call.group.requests]
+    width = max(map(len, outputs))
+    answers = torch.tensor([output + [call.pad_token_id] * (width - len(output)) for output in outputs])
+    sequences = torch.cat([call.input_ids, answers], 1)
+    if not call.config.return_dict_in_generate:
+        return sequences.to(device)
+    sampler = call.group.host_sampler
+    return GenerateDecoderOnlyOutput(
+        sequences=sequences.to(device),
+        scores=trees.moved(sampler.scores, device) if sampler else None,
+        logits=trees.moved(sampler.logits, device) if sampler else None,
+        **{compat.CACHE_KEYWORD: deferred_cache(runtime, call, sequences) if call.config.use_cache else None},
+    )
+
+
+def _run(runtime: Generating, call: Call, habana: HabanaKeywords) -> None:
+    requests, timer, stream = call.group.requests, Timer(habana), Stream(call)
+
+    def steps_done() -> int:
+        """The first step counts once its token has been read, so that its time is the time to the first token."""
+        if call.group.finished:
+            return max(len(request.output) for request in requests)
+        first_is_unread = timer.times is not None and not any(request.output for request in requests)
+        return 0 if first_is_unread else max(request.num_generated for request in requests)
+
+    def has_news() -> bool:
+        return call.group.finished or stream.has_news or (timer.is_on and steps_done() > timer.steps)
+
+    try:
+        runtime.add(call.group)
+        while not call.group.finished:
+            runtime.run_until(has_news)
+            timer.advance_to(steps_done())
+            stream.send()
+    finally:
+        runtime.abort(call.group)
+        if habana.clear_graphs:
+            with runtime.exclusive():
+                runtime.clear()
+    if call.group.error:
+        raise call.group.error
+    stream.end()
+    runtime.count_fast_call()
+
+
+def stock_loop(runtime: Generating, args: tuple[Any, ...], kwargs: dict[str, Any], habana: HabanaKeywords) -> Any:
+    """With patched attention, and inputs from either side."""
+    model, kwargs = runtime.model, dict(kwargs)
+    seed = None if compat.accepts(model.generate, "seed") else kwargs.pop("seed", None)
+    calls.check_seed(seed)
+    if habana.ignore_eos:
+        kwargs["eos_token_id"] = None
+    if isinstance(kwargs.get("pixel_values"), Tensor):
+        kwargs["pixel_values"] = kwargs["pixel_values"].to(model.dtype)
+    with (
+        runtime.exclusive(),
+        runtime.graphs.patched_with(habana.options.patch_options),
+        contextlib.ExitStack() as stack,
+    ):
+        if runtime.options.ranks > 1:
+            group.share_random_state()
+        if seed is not None:
+            stack.enter_context(runtime.backend.seeded(int(seed)))
+        result = record.stock(model, "generate")(
+            *trees.moved(args, runtime.device), **trees.moved(kwargs, runtime.device)
+        )
+    given = next((one for one in (*args[:1], kwargs.get("inputs"), kwargs.get("input_ids")) if one is not None), None)
+    return result.to(given.device) if isinstance(result, Tensor) and isinstance(given, Tensor) else result

@@ -1,0 +1,191 @@
+"""The decoder's two passes over the KV pool: prefill of one chunk, and decode of a batch.
+
+A graph knows only its shapes. Which requests it serves, and where their blocks lie, are its inputs.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..backends.base import additive
+from ..graphs.cache import GraphCache, State
+from ..layers.cache import SCRATCH_SLOT, ZERO_SLOT, PagedKV, Slots
+from ..models.base import Decoder
+from .blocks import BLOCK_SIZE, blocks_for
+from .features import FeaturePool, Gather
+from .request import UNREAD
+from .sampler import RowState
+from .scheduler import Chunk
+from .shapes import Shapes
+
+
+class KVPool(NamedTuple):
+    keys: list[Tensor]  # for each layer
+    values: list[Tensor]
+
+
+class Batch(NamedTuple):
+    """A place is a token's index in its own sequence. Padding repeats a row's last place."""
+
+    rows: Tensor  # [rows], of the sampler's state
+    token_ids: Tensor  # [rows, tokens]
+    positions: Tensor  # [axes, rows, tokens], rotary
+    slots: Tensor  # [rows, tokens], where their keys and values go
+    places: Tensor  # [rows, tokens]
+    horizons: Tensor | None  # [rows, tokens], the last place that each token sees; None if that is its own
+    block_tables: Tensor | None  # [rows, blocks]; None if no earlier token is read, or with `first_slot`
+    first_slot: int | None  # with no graphs, a lone row whose blocks are consecutive is read where it lies
+    context: int  # how many places are read; 0 for the new tokens alone
+
+
+def copy_block(pool: KVPool, source: Tensor, target: Tensor) -> None:
+    for cache in (*pool.keys, *pool.values):
+        cache.index_copy_(0, target, cache.index_select(0, source))
+
+
+def _slots_of(block: int) -> Tensor:
+    return torch.arange(block * BLOCK_SIZE, (block + 1) * BLOCK_SIZE)
+
+
+def allocate_pool(decoder: Decoder, num_slots: int) -> KVPool:
+    weight = decoder.text.get_input_embeddings().weight
+
+    def allocate(name: str) -> list[Tensor]:
+        writers: list[Any] = [attention.get_submodule(name) for attention in decoder.attentions]
+        return [
+            one.allocate(0, weight.dtype, weight.device, (num_slots, one.heads, decoder.head_size)) for one in writers
+        ]
+
+    return KVPool(allocate("k_cache"), allocate("v_cache"))
+
+
+class Runner:
+    def __init__(self, decoder: Decoder, features: FeaturePool | None, graphs: GraphCache, num_blocks: int) -> None:
+        self.decoder, self.features, self.graphs = decoder, features, graphs
+        self.pool = State(("kv", num_blocks), allocate_pool(decoder, (num_blocks + 1) * BLOCK_SIZE))
+
+    def resize(self, num_blocks: int) -> None:
+        self.graphs.forget(self.pool)
+        self.pool = State(("kv", num_blocks), allocate_pool(self.decoder, (num_blocks + 1) * BLOCK_SIZE))
+
+    def copy_block(self, source: int, target: int) -> None:
+        self.graphs.run(copy_block, _slots_of(source), _slots_of(target), states=(self.pool,), compile=False)
+
+    def run_prefill(self, chunk: Chunk, row_state: State, shapes: Shapes, eager: bool) -> None:
+        length = shapes.chunk(chunk.stop - chunk.start)
+        self.prefill_in_shape(chunk, row_state, length, shapes.context(chunk.stop) if chunk.start else 0, eager, shapes)
+
+    def prefill_in_shape(
+        self, chunk: Chunk | None, row_state: State, length: int, context: int, eager: bool, shapes: Shapes
+    ) -> None:
+        """With no chunk it only builds the graph."""
+        batch = self._batch([chunk] if chunk else [], 1, length, context, shapes)
+        last = torch.tensor([chunk.stop - chunk.start - 1 if chunk else 0])
+        if self.features is None:
+            self.graphs.run(self.prefill_text, batch, last, states=(self.pool, row_state), eager=eager)
+        else:
+            gather = self.features.gather(chunk, length)  # first, since it may replace its state
+            states = (self.pool, row_state, self.features.state)
+            self.graphs.run(self.prefill, batch, last, gather, states=states, eager=eager)
+        self.graphs.backend.step()
+
+    def run_decode(self, chunks: list[Chunk], row_state: State, shapes: Shapes) -> None:
+        context = shapes.context(max(chunk.stop for chunk in chunks))
+        self.decode_in_shape(chunks, row_state, shapes.rows(len(chunks)), context, shapes)
+
+    def decode_in_shape(self, chunks: list[Chunk], row_state: State, rows: int, context: int, shapes: Shapes) -> None:
+        self.graphs.run(self.decode, self._batch(chunks, rows, 1, context, shapes), states=(self.pool, row_state))
+        self.graphs.backend.step()
+
+    def _batch(self, chunks: list[Chunk], size: int, length: int, context: int, shapes: Shapes) -> Batch:
+        rows = np.zeros(size, dtype=np.int64)
+        token_ids, places, horizons = np.zeros((3, size, length), dtype=np.int64)
+        positions = np.zeros((self.decoder.position_axes, size, length), dtype=np.int64)
+        slots = np.full((size, length), SCRATCH_SLOT, dtype=np.int64)
+        tables = np.zeros((size, blocks_for(context)), dtype=np.int64)
+        first_slot = None
+        for at, (request, start, stop, _) in enumerate(chunks):
+            table, real = np.array(request.block_table[: blocks_for(stop)]), np.arange(start, stop)
+            rows[at] = request.row or 0
+            token_ids[at, : len(real)] = request.token_ids(start, stop)
+            places[at] = horizons[at] = np.arange(start, start + length).clip(max=stop - 1)
+            for span in request.prompt.spans:
+                horizons[at, (span.start <= places[at]) & (places[at] < span.stop)] = span.stop - 1
+            positions[:, at] = request.prompt.positions_at(places[at])
+            slots[at, : len(real)] = table[real // BLOCK_SIZE] * BLOCK_SIZE + real % BLOCK_SIZE
+            if context:
+                tables[at, : len(table)] = table
+            if context and size == 1 and not shapes.bucketed and (np.diff(table) == 1).all():
+                first_slot = int(table[0]) * BLOCK_SIZE
+        has_spans = length > 1 and self.features is not None and self.features.vision.has_spans
+        return Batch(
+            rows=torch.from_numpy(rows),
+            token_ids=torch.from_numpy(token_ids),
+            positions=torch.from_numpy(positions),
+            slots=torch.from_numpy(slots),
+            places=torch.from_numpy(places),
+            horizons=torch.from_numpy(horizons) if has_spans else None,
+            block_tables=torch.from_numpy(tables) if context and first_slot is None else None,
+            first_slot=first_slot,
+            context=context,
+        )
+
+    # What follows runs in graphs.
+
+    def prefill(
+        self, pool: KVPool, state: RowState, features: Tensor, batch: Batch, last: Tensor, gather: Gather
+    ) -> None:
+        assert self.features is not None
+        hidden = self.features.merge(features, self.decoder.embed(batch.token_ids), gather)
+        self._store_logits(state, batch, self._layers(pool, batch, hidden).index_select(1, last))
+
+    def prefill_text(self, pool: KVPool, state: RowState, batch: Batch, last: Tensor) -> None:
+        hidden = self.decoder.embed(batch.token_ids)
+        self._store_logits(state, batch, self._layers(pool, batch, hidden).index_select(1, last))
+
+    def decode(self, pool: KVPool, state: RowState, batch: Batch) -> None:
+        sampled = state.last_token.index_select(0, batch.rows)[:, None]
+        hidden = self.decoder.embed(torch.where(batch.token_ids == UNREAD, sampled, batch.token_ids))
+        self._store_logits(state, batch, self._layers(pool, batch, hidden))
+
+    def _store_logits(self, state: RowState, batch: Batch, hidden: Tensor) -> None:
+        state.logits.index_copy_(0, batch.rows, self.decoder.logits(hidden)[:, 0].float())
+
+    def _layers(self, pool: KVPool, batch: Batch, hidden: Tensor) -> Tensor:
+        decoder, slots = self.decoder, Slots(batch.slots.flatten(), _context_slots(batch))
+        windows, rotaries = decoder.windows(), decoder.rotary(hidden, batch.positions)
+        masks = {window: _mask(batch, window, hidden.dtype) for window in dict.fromkeys(windows)}
+        for index, layer in enumerate(decoder.layers):
+            paged = PagedKV(pool.keys[index], pool.values[index], slots, masks[windows[index]])
+            hidden = decoder.run_layer(layer, hidden, rotaries[index], paged)
+        return hidden
+
+
+def _context_slots(batch: Batch) -> Tensor | slice | None:
+    if batch.first_slot is not None:
+        return slice(batch.first_slot, batch.first_slot + batch.context)
+    if batch.block_tables is None:
+        return None
+    device = batch.places.device
+    slots = (batch.block_tables[:, :, None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE, device=device)).flatten(1)
+    is_written = torch.arange(batch.context, device=device) <= batch.places[:, -1:]
+    return slots[:, : batch.context].masked_fill(~is_written, ZERO_SLOT)
+
+
+def _mask(batch: Batch, window: int | None, dtype: torch.dtype) -> Tensor | None:
+    length = batch.places.shape[1]
+    context = batch.context or length
+    if window is not None and window >= context:
+        window = None
+    sees_all = length == 1 and batch.first_slot is not None
+    # In the kernel's own triangle padding comes last, where no real token looks.
+    is_triangle = not batch.context and batch.horizons is None
+    if window is None and (sees_all or is_triangle):
+        return None
+    keys = torch.arange(context, device=batch.places.device)
+    keep = keys <= (batch.places if batch.horizons is None else batch.horizons)[:, None, :, None]
+    if window is not None:
+        keep = keep & (keys > batch.places[:, None, :, None] - window)
+    return additive(keep, dtype)

@@ -1,0 +1,187 @@
+"""A generating model's runtime: it watches the model for the engine, and lets threads share that."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from .. import models
+from ..errors import Uncovered
+from ..graphs.cache import Key
+from ..graphs.runtime import Runtime
+from ..layers.cache import KVCache
+from ..models.base import Decoder, Vision
+from ..options import RunOptions
+from ..patches import provenance, record
+from . import warming
+from .engine import Engine
+from .request import Counts, Group
+from .shapes import Shapes
+
+
+def add_cache_writers(model: nn.Module) -> None:
+    """Must follow sharding, which sets the head count, and precede quantizing, which looks for these modules."""
+    with contextlib.suppress(Uncovered):
+        decoder, _ = models.split(model)
+        for attention in decoder.attentions:
+            for name in ("k_cache", "v_cache"):
+                record.add_child(attention, name, KVCache(decoder.kv_heads))
+
+
+class Generating(Runtime):
+    def __init__(self, model: PreTrainedModel, options: RunOptions) -> None:
+        super().__init__(model, options)
+        self.counts = Counts()
+        self.built_engine: Engine | None = None  # its memory is taken at the first call
+        self.steps = self.weights_version = 0
+        self._layout: tuple[object, ...] = ()
+        self._probed: Tensor | None = None
+        self._progress = threading.Condition()
+        self._has_driver = False
+        self._split_model()
+
+    def _split_model(self) -> None:
+        self.halves: tuple[Decoder, Vision | None] | str
+        try:
+            self.halves = decoder, vision = models.split(self.model)
+            if not all(hasattr(attention, "k_cache") for attention in decoder.attentions):
+                raise Uncovered("it has layers that were added after optimize")
+        except Uncovered as reason:
+            self.halves = str(reason)
+            return
+        embeddings = decoder.text.get_input_embeddings().weight
+        layout = (embeddings.dtype, embeddings.shape, decoder.vocab_size, len(decoder.attentions), type(vision))
+        if layout != self._layout:  # what the engine's tensors are sized by
+            self._layout, self.built_engine = layout, None
+            self.clear()
+        elif self.built_engine:
+            self.built_engine.set_model(decoder, vision)
+
+    @property
+    def engine(self) -> Engine:
+        """Use it under `exclusive`."""
+        if self.built_engine is None:
+            shapes = Shapes(self.padded, self.bucketed, self.options.bucket_size)
+            self.built_engine = Engine(*self.covered_halves(), self.graphs, self.options, shapes, self.counts)
+            self.backend.step()
+        return self.built_engine
+
+    def check(self, check_weights: bool = True) -> Vision | None:
+        """Look at the model before a call, and return its vision half. Raises `Uncovered` for the stock loop."""
+        if self.lock.is_mine:
+            raise Uncovered("it was called from inside another call")
+        with self.exclusive():
+            self.refresh(check_weights)
+            return self.covered_halves()[1]
+
+    def count_fast_call(self) -> None:
+        with self._progress:
+            self.fast_calls += 1
+
+    def covered_halves(self) -> tuple[Decoder, Vision | None]:
+        """Raises `Uncovered` if the stock loop must run the model as it was at the last `refresh`."""
+        if isinstance(self.halves, str):
+            raise Uncovered(self.halves)
+        if self.model.training:
+            raise Uncovered("the model is in training mode")
+        # The engine calls the layers themselves, on padded tensors, and would pass over code around them.
+        if reason := self.graphs.obstacle or self._code_around_forward():
+            raise Uncovered(reason)
+        return self.halves
+
+    def _code_around_forward(self) -> str | None:
+        if reason := provenance.foreign_code(self.model, outermost=("generate",)):
+            return f"the model {reason}"
+        prepare = vars(self.model).get("prepare_inputs_for_generation")
+        adapter = getattr(getattr(prepare, "__self__", None), "active_peft_config", None)
+        if getattr(adapter, "is_prompt_learning", False):
+            return "its inputs are rewritten at each step, as by prompt tuning"
+        return None
+
+    def refresh(self, check_weights: bool = True) -> bool:
+        """Notice changes to the model. `check_weights` also reads a few values of each weight from the device."""
+        changed = self.graphs.refresh()
+        if check_weights:
+            self.graphs.invalidate_inputs()
+        if check_weights and self.options.prefix_cache and not self.options.measuring and not self.graphs.obstacle:
+            earlier, self._probed = self._probed, self.graphs.run(self.probe, compile=False, to_host=True)
+            changed |= earlier is not None and not torch.equal(earlier.nan_to_num(), self._probed.nan_to_num())
+        if changed:
+            self.weights_version += 1
+            if self.built_engine:
+                self.built_engine.restart("the model was changed while it was generating")
+            self._split_model()
+        return changed
+
+    def probe(self) -> Tensor:
+        """A few values of every weight. They show writes through `.data`, as when an adapter is merged."""
+        weights = (weight for weight in self.model.parameters() if weight.element_size() > 1)
+        return torch.cat([weight.reshape(-1)[:: weight.numel() // 7 + 1] for weight in weights])
+
+    @contextlib.contextmanager
+    def using_engine(self) -> Iterator[Engine]:
+        with self.exclusive():
+            engine = self.engine
+            try:
+                yield engine
+            except BaseException as error:
+                engine.restart(f"another call on the model ended with {type(error).__name__}")
+                raise
+
+    def add(self, group: Group, rows: int = 0) -> None:
+        """`rows` is how many requests the caller means to run at once."""
+        with self.using_engine() as engine:
+            if len(engine.scheduler.requests) >= engine.sampler.num_rows:
+                engine.reserve(rows=min(rows, 2 * engine.sampler.num_rows))
+            engine.add(group)
+
+    def abort(self, group: Group, error: Exception | None = None) -> None:
+        if not group.finished:
+            with self.using_engine() as engine:
+                engine.abort(group, error)
+
+    def run_until(self, done: Callable[[], bool]) -> None:
+        """One waiting thread steps the engine for all, until its own wait is over and another takes its place."""
+        with self._progress:
+            self._progress.wait_for(lambda: done() or not self._has_driver)
+            if done():
+                return
+            self._has_driver = True
+        try:
+            while not done():
+                with self.using_engine() as engine:
+                    engine.step()
+                with self._progress:
+                    self.steps += 1
+                    self._progress.notify_all()
+        finally:
+            with self._progress:
+                self._has_driver = False
+                self._progress.notify_all()
+
+    def run_one_step(self, done: Callable[[], bool]) -> None:
+        before = self.steps
+        self.run_until(lambda: self.steps > before or done())
+
+    def sizes(self) -> dict[str, int]:
+        return self.built_engine.sizes() if self.built_engine else {}
+
+    def adopt_sizes(self, sizes: dict[str, int]) -> None:
+        if sizes:
+            self.engine.adopt_sizes(sizes)
+
+    def warm_up(self, key: Key) -> None:
+        if key.function == "probe":
+            self.refresh()
+        else:
+            warming.build(self.engine, key)
+
+    def fits_version_1(self, key: Key) -> bool:
+        return False
+
+    def warm_up_version_1(self, key: Key) -> None:
+        self.refresh()
+        warming.build_for_version_1(self.engine, key)

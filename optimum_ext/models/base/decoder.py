@@ -1,0 +1,65 @@
+"""The seam between a text decoder and the generation engine."""
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from ...layers.cache import PagedKV
+
+Rotary = tuple[Tensor, Tensor]  # cosines and sines
+
+
+class Decoder:
+    """The engine calls the stock layers one by one, and does the little that surrounds them through this."""
+
+    position_axes = 1  # how many rotary positions a token has
+
+    def __init__(self, model: PreTrainedModel, text: PreTrainedModel) -> None:
+        """`model` holds the output head, and `text` the layers."""
+        self.model, self.text = model, text
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        return list(self.text.layers)[: self.text.config.num_hidden_layers]
+
+    @property
+    def attentions(self) -> list[nn.Module]:
+        return [layer.get_submodule("self_attn") for layer in self.text.layers]
+
+    @property
+    def vocab_size(self) -> int:
+        return self.text.config.vocab_size
+
+    @property
+    def head_size(self) -> int:
+        return self.text.layers[0].self_attn.head_dim
+
+    @property
+    def kv_heads(self) -> int:
+        """On this rank. Ask before quantizing, which transposes weights."""
+        return self.text.layers[0].self_attn.k_proj.weight.shape[0] // self.head_size
+
+    def obstacle(self) -> str | None:
+        """Why the engine cannot run this decoder."""
+        kind = self.text.rotary_emb.rope_type
+        if "dynamic" in kind or kind == "longrope":
+            return f"its {kind} rotary embedding changes with the length"
+        return None
+
+    def windows(self) -> list[int | None]:
+        """For each layer, how many of the latest tokens a query sees. None is all of them."""
+        return [None] * len(self.layers)
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return self.text.embed_tokens(token_ids)
+
+    def rotary(self, hidden: Tensor, positions: Tensor) -> list[Rotary]:
+        """Each layer's tables for [axes, rows, tokens] positions, which need not be the tokens' places in the cache."""
+        return [self.text.rotary_emb(hidden, positions[0])] * len(self.layers)
+
+    @staticmethod
+    def run_layer(layer: nn.Module, hidden: Tensor, rotary: Rotary, paged: PagedKV) -> Tensor:
+        """The stock layer hands `paged` on to its patched attention."""
+        return layer(hidden, position_embeddings=rotary, paged=paged)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.model.lm_head(self.text.norm(hidden))

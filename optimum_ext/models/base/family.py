@@ -1,0 +1,33 @@
+"""Everything that is known about one family of models."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ...patches.rule import Rule, Shard
+from .decoder import Decoder
+from .denoiser import Denoiser
+from .tower import Tower
+from .vision import Vision
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """What `text-to-image` must know of a kind of diffusers pipeline."""
+
+    has_unet: bool = False  # which brings DDIM's kind of scheduler, ControlNet, FreeU and a base image
+    freeu: Mapping[str, float] = field(default_factory=dict)  # the values that its authors give
+
+
+@dataclass(frozen=True)
+class Family:
+    """Unless a comment says otherwise, a key is the name of the library class whose `forward` a module runs."""
+
+    names: tuple[str, ...] = ()  # as the docs and messages list it
+    rules: Mapping[str, Rule] = field(default_factory=dict)
+    shards: Mapping[str, tuple[Shard, ...]] = field(default_factory=dict)
+    decoders: Mapping[str, type[Decoder]] = field(default_factory=dict)
+    visions: Mapping[str, type[Vision]] = field(default_factory=dict)
+    towers: Mapping[str, type[Tower]] = field(default_factory=dict)
+    denoisers: Mapping[str, type[Denoiser]] = field(default_factory=dict)
+    text_towers: Mapping[str, type[Tower]] = field(default_factory=dict)  # by the dual encoder's `model_type`
+    pipelines: Mapping[str, Pipeline] = field(default_factory=dict)  # by how the class's name starts

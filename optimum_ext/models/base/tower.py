@@ -1,0 +1,35 @@
+"""The seam of a transformer encoder: half of CLIP, or the eyes of a vision-language model."""
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from ... import compat
+
+
+class Tower:
+    causal = False  # whether a text may be padded on the right without a change to its embedding
+    class_tokens = 0  # before an image's patches
+
+    def __init__(self, module: PreTrainedModel) -> None:
+        """`module` holds `embeddings` and an `encoder`."""
+        self.module = module
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        return list(self.module.encoder.layers)
+
+    def embed(self, pixels: Tensor) -> Tensor:
+        return self.module.embeddings(pixels)
+
+    def hidden_states(self, pixels: Tensor, depths: list[int]) -> list[Tensor]:
+        """The states after each of these numbers of layers. Later layers are not run."""
+        hidden = self.embed(pixels)
+        found = {0: hidden} if 0 in depths else {}
+        for depth, layer in enumerate(self.layers[: max(depths)], 1):
+            hidden = compat.run_encoder_layer(layer, hidden, None)
+            if depth in depths:
+                found[depth] = hidden
+        return [found[depth] for depth in depths]
+
+    def parts_after(self, depth: int) -> list[nn.Module]:
+        return self.layers[depth:]

@@ -1,0 +1,101 @@
+"""The seam between a model's images and the generation engine. Shapes are decided here, on the host."""
+
+import functools
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+SEPARATOR = -2  # in an image's index: the token is `Vision.separator`, not a feature
+
+
+def _digest(*parts: Tensor) -> bytes:
+    hashed = hashlib.sha256()
+    for part in parts:
+        hashed.update(f"{part.shape}{part.dtype}".encode())
+        hashed.update(part.contiguous().view(torch.uint8).numpy().data)
+    return hashed.digest()
+
+
+@dataclass(eq=False)
+class Tile:
+    """One fixed-shape input of the vision tower. Tiles of equal shapes are encoded together."""
+
+    inputs: dict[str, Tensor]  # the keywords of `Vision.encode`, without a batch axis
+    tokens: int  # how many of its leading features are real
+
+    @functools.cached_property
+    def digest(self) -> bytes:
+        return _digest(*self.inputs.values())
+
+
+@dataclass(eq=False)
+class Image:
+    """Prompt token `t` is feature `index[t]` of these tiles laid end to end, or a weighted sum of several."""
+
+    tiles: list[Tile]
+    index: Tensor  # [tokens, taps]
+    weights: Tensor | None = None  # [tokens, taps], or None for one tap
+
+    @classmethod
+    def whole(cls, tile: Tile) -> "Image":
+        return cls([tile], torch.arange(tile.tokens)[:, None])
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    @functools.cached_property
+    def digest(self) -> bytes:
+        layout = _digest(self.index, *([] if self.weights is None else [self.weights]))
+        return hashlib.sha256(b"".join([layout, *(tile.digest for tile in self.tiles)])).digest()
+
+
+class Vision:
+    input_names: tuple[str, ...] = ("pixel_values",)  # the processor's outputs that `plan` understands
+    has_spans = False  # whether `spans` can give any
+    taps = 1  # the most features that make up one token
+
+    def __init__(self, body: PreTrainedModel) -> None:
+        """`body` joins the vision tower to the text decoder. Raises `Uncovered` if the tower is not a known one."""
+        self.body, self.config = body, body.config
+
+    @property
+    def text(self) -> PreTrainedModel:
+        return self.body.language_model
+
+    @property
+    def image_token_id(self) -> int:
+        return self.config.image_token_id
+
+    @property
+    def separator(self) -> Tensor | None:
+        """The embedding that stands between an image's rows."""
+        return None
+
+    def plan(self, inputs: Mapping[str, Any]) -> list[Image]:
+        """The images among a processor's outputs, in the order in which the prompts use them. Runs on the host."""
+        raise NotImplementedError
+
+    def encode(self, *args: Any, **kwargs: Any) -> Tensor:
+        """From the stacked inputs of some tiles to [tiles, tokens, hidden size]. Runs in a graph."""
+        raise NotImplementedError
+
+    def blank_tiles(self) -> list[Tile]:
+        """One tile of every shape that `plan` can give, to build graphs with."""
+        raise NotImplementedError
+
+    def positions(self, token_ids: Tensor, images: list[Image]) -> Tensor | None:
+        """A prompt's rotary positions, [axes, tokens], or None to count from 0. An answer follows the largest."""
+        return None
+
+    def spans(self, token_ids: Tensor) -> list[range]:
+        """The stretches of one prompt whose tokens all see each other."""
+        return []
+
+    def unread_modules(self) -> list[nn.Module]:
+        """The parts that no answer depends on, and that FP8 therefore leaves alone."""
+        return []

@@ -1,0 +1,35 @@
+"""LLaVA-OneVision: LLaVA-NeXT that shrinks a large grid, and tiles an image only if it is alone in its prompt."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .base import Family
+from .llava_next import LlavaNext
+
+
+class LlavaOnevision(LlavaNext):
+    input_names = (*LlavaNext.input_names, "batch_num_images")
+    taps = 4
+
+    def is_tiled(self, inputs: Mapping[str, Any]) -> list[bool]:
+        if "batch_num_images" not in inputs:
+            return super().is_tiled(inputs)
+        counts = torch.as_tensor(inputs["batch_num_images"]).tolist()
+        return [count == 1 for count in counts for _ in range(count)]
+
+    def layout(self, packed: Tensor, grid: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Bilinear shrinking leaves y and x fractional: they then name four neighbours and their weights."""
+        index, places = packed[:, :1].long(), packed[:, 1:]
+        if not grid.numel():
+            return index, None
+        corners = places.floor()[:, None] + torch.tensor([[0, 0], [0, 1], [1, 0], [1, 1]])
+        weights = (1 - (corners - places[:, None]).abs()).prod(-1).float()
+        y, x = (corners[..., axis].long().clamp(0, grid.shape[axis] - 1) for axis in (0, 1))
+        on_grid = places[:, :1] >= 0
+        return torch.where(on_grid, grid[y, x], index), weights
+
+
+FAMILY = Family(names=("LLaVA-OneVision",), visions={"LlavaOnevisionModel": LlavaOnevision})

@@ -1,0 +1,12 @@
+"""Mistral: Llama with one sliding window for all layers."""
+
+from . import llama
+from .base import Decoder
+
+
+class Mistral(Decoder):
+    def windows(self) -> list[int | None]:
+        return [self.text.config.sliding_window] * len(self.layers)
+
+
+FAMILY = llama.family("Mistral", Mistral)

@@ -1,0 +1,12 @@
+"""Qwen2: Llama with a sliding window in some layers."""
+
+from . import llama
+from .base import Decoder
+
+
+class Qwen2(Decoder):
+    def windows(self) -> list[int | None]:
+        return [layer.self_attn.sliding_window for layer in self.text.layers]
+
+
+FAMILY = llama.family("Qwen2", Qwen2)
