@@ -6,7 +6,17 @@ from typing import TYPE_CHECKING, Any
 from .errors import OptimumExtError
 
 if TYPE_CHECKING:
-    from .api import finish_measurement, generate_many, load_graphs, optimize, patch, report, save_graphs, unpatch
+    from .api import (
+        finish_measurement,
+        generate_many,
+        load_graphs,
+        optimize,
+        patch,
+        report,
+        save_graphs,
+        unpatch,
+        warm_up,
+    )
 
 __version__ = "0.1.0"
 __all__ = [
@@ -19,6 +29,7 @@ __all__ = [
     "report",
     "save_graphs",
     "unpatch",
+    "warm_up",
 ]
 
 

@@ -15,10 +15,10 @@ from .diffusion import network, pipeline
 from .embedding import towers
 from .errors import OptimumExtError
 from .generation import generate, many
-from .generation.runtime import add_cache_writers
+from .generation.runtime import add_cache_writers, runtime_of
 from .graphs import saved
 from .graphs.runtime import forward_from_host
-from .options import MAX_GRAPHS, PatchOptions, RunOptions
+from .options import MAX_GRAPHS, PatchOptions, RunOptions, check_positive
 from .parallel import group, shard
 from .patches import dense, record
 from .patches.moving import move
@@ -31,7 +31,7 @@ def patch(
     target: Any = None,
     *,
     use_flash_attention: bool = True,
-    flash_attention_recompute: bool = False,
+    flash_attention_recompute: bool | None = None,
     flash_attention_fast_softmax: bool = False,
 ) -> Any:
     """Replace attention in a model or pipeline and return it, or with no target in every model built from now on.
@@ -67,7 +67,7 @@ def optimize(
     max_graphs: int = MAX_GRAPHS,
     prefix_cache: bool | int = True,
     kv_cache_bytes: int | None = None,
-    **patch_options: bool,
+    **patch_options: Any,
 ) -> T:
     """Prepare a model or pipeline for inference, in place: patch, shard, move, quantize, then graphs.
 
@@ -114,6 +114,7 @@ def optimize(
     if fp8:
         group.join(place)
         fp8.apply()
+        shard.restore_hooks(whole)
     for model in components:
         if backend.has_own_linear:
             dense.apply(model, widen=backend.compute_dtype(dtype) != dtype)
@@ -132,6 +133,16 @@ def generate_many(
     A request may carry settings of its own. Requests are read only when a row is free, and None means "nothing yet".
     """
     return many.generate_many(_unwrapped(model), requests, batch_size, generate_options)
+
+
+def warm_up(model: Any, *, max_tokens: int, max_batch_size: int) -> None:
+    """Build every graph that `generate` can need for sequences and batches up to these sizes.
+
+    `max_tokens` counts a prompt with its image tokens, and the answer. Every rank of a sharded model must call it.
+    """
+    check_positive("max_tokens", max_tokens)
+    check_positive("max_batch_size", max_batch_size)
+    runtime_of(_unwrapped(model), "warm_up").warm_up_for(max_tokens, max_batch_size)
 
 
 def finish_measurement(target: Any) -> list[Path]:

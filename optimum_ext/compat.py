@@ -2,11 +2,14 @@
 
 import importlib.util
 import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig, PreTrainedModel, masking_utils
+from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel, masking_utils
 from transformers.generation import GenerateDecoderOnlyOutput
 from transformers.models.clip.modeling_clip import CLIPAttention, CLIPEncoderLayer
 from transformers.models.llama.modeling_llama import LlamaAttention
@@ -32,10 +35,12 @@ _ENCODERS_TAKE_READY_MASKS = hasattr(masking_utils, "create_bidirectional_mask")
 
 def dtype_keyword(loader: Any, dtype: torch.dtype | str) -> dict[str, Any]:
     """The keyword that tells `loader.from_pretrained` which dtype to load."""
-    from transformers import PretrainedConfig
-
     renamed = loader.__module__.startswith("transformers") and hasattr(PretrainedConfig(), "dtype")
     return {"dtype" if renamed else "torch_dtype": dtype}
+
+
+def stored_dtype(config: PretrainedConfig) -> torch.dtype | None:
+    return config.dtype if hasattr(PretrainedConfig(), "dtype") else config.torch_dtype
 
 
 def wants_attention_weights(attention: CLIPAttention | LlamaAttention, keywords: dict[str, Any]) -> bool:
@@ -102,3 +107,24 @@ def set_max_length(
 def pooled(features: Any) -> Tensor:
     """The tensor in what `get_text_features` or `get_image_features` returned."""
     return features if isinstance(features, Tensor) else features.pooler_output
+
+
+def load_package(path: Path, device: torch.device) -> Callable[[list[Tensor]], list[Tensor]]:
+    """An AOTInductor package's entry point. Only single-threaded can it be captured; torch 2.7 takes no device."""
+    load = torch._inductor.aoti_load_package
+    wanted: dict[str, Any] = {"run_single_threaded": True, "device_index": -1 if device.index is None else device.index}
+    return load(str(path), **{name: value for name, value in wanted.items() if accepts(load, name)}).loader.boxed_run
+
+
+def forget_compiled(function: Callable[..., Any]) -> None:
+    torch._dynamo.eval_frame.remove_from_cache(function)
+
+
+def recompile_limit(count: int) -> AbstractContextManager[Any]:
+    return torch._dynamo.config.patch(recompile_limit=count, accumulated_recompile_limit=count)
+
+
+def empty_compiler_caches() -> AbstractContextManager[Any]:
+    from torch._inductor import utils
+
+    return utils.fresh_cache() if hasattr(utils, "fresh_cache") else utils.fresh_inductor_cache()

@@ -28,7 +28,7 @@ def check_positive(name: str, value: Any) -> None:
 @dataclass(frozen=True)
 class PatchOptions:
     use_flash_attention: bool = True
-    flash_attention_recompute: bool = False
+    flash_attention_recompute: bool | None = None  # None leaves it to the back end
     flash_attention_fast_softmax: bool = False
 
 

@@ -78,7 +78,7 @@ def describe(target: Any) -> Report:
             graphs = runtime.graphs
             report.mode = backend.mode(graphs.mode)
             report.graphs_built += graphs.built
-            report.graphs_live += len(graphs.graphs)
+            report.graphs_live += len(graphs.keys)
             report.replays += graphs.replays
             report.evictions += graphs.evictions
             report.fast_calls += runtime.fast_calls

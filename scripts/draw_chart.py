@@ -8,6 +8,11 @@ import matplotlib.pyplot as plt
 
 LABELS = {
     "answer": "SmolVLM",
+    "decode": "SmolVLM, short prompt",
+    "decode-compiled": "SmolVLM, compiled",
+    "siglip": "SigLIP",
+    "llava-7b": "LLaVA-NeXT 7B",
+    "sdxl": "SDXL",
     "follow-up": "SmolVLM, second question",
     "many": "SmolVLM, batched",
     "clip": "CLIP ViT-L",
@@ -17,7 +22,7 @@ LABELS = {
 
 def main(source: str, destination: str) -> None:
     run = json.loads(Path(source).read_text())
-    rows = [row for row in run["rows"] if row["baseline"] == "stock"]
+    rows = [row for row in run["rows"] if row.get("baseline") == "stock"]
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "chart", "font.size": 9})
     figure, axes = plt.subplots(figsize=(8, 0.8 + 0.26 * len(rows)), layout="constrained")
     names = [f"{LABELS.get(row['workload'], row['workload'])}: {row['row']}" for row in rows]

@@ -16,6 +16,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     target = config.getoption("--target")
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    # Otherwise the commands would keep the simulated card's recipes in the user's own cache folder.
+    os.environ.setdefault("PT_HPU_RECIPE_CACHE_CONFIG", "")
     os.environ.update(targets.variables(target))
     sys.path[:0] = targets.paths(target)
     if target.startswith("gaudi"):

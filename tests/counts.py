@@ -64,7 +64,9 @@ def everyday_options():
     """One example of each option that stays on the fast path."""
     return {
         "stop strings": {"stop_strings": ["ab", "7", "Q", "k"], "tokenizer": samples.tokenizer()},
-        "stopping criteria": {"stopping_criteria": StoppingCriteriaList([lambda ids, scores: ids[:, -3:].sum(1) % 3 == 0])},
+        "stopping criteria": {
+            "stopping_criteria": StoppingCriteriaList([lambda ids, scores: ids[:, -3:].sum(1) % 3 == 0])
+        },
         "logits processor": {
             "logits_processor": LogitsProcessorList([lambda ids, scores: scores.roll(ids.shape[1], 1)])
         },

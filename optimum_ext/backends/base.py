@@ -35,6 +35,14 @@ class Captured:
     release: Callable[[], None]
 
 
+class CaptureFailed(Exception):
+    """The work cannot be recorded. It has been run once all the same, and `result` is what it gave."""
+
+    def __init__(self, cause: BaseException, result: Any) -> None:
+        super().__init__(next(iter(str(cause).splitlines()), type(cause).__name__))
+        self.result = result
+
+
 class Backend:
     name = "other"
     accelerator = True
@@ -48,6 +56,9 @@ class Backend:
     benchmark_side = 4096  # of a matrix large enough to reach the device's limits
     saves: str | None = None  # how graphs reach another process: as "packages", or as "recipes"
     compiles_each_shape = False  # even for a lone op outside any graph
+    joins_projections = False  # whether one wide product beats several narrow ones
+    captures_compiled = False  # whether `graphs="compile"` also captures what it compiles
+    channels_last = False  # whether convolutions are quicker that way
     has_own_linear = False  # whether `linear` can beat torch's
 
     @property
@@ -130,11 +141,16 @@ class Backend:
     def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
         return F.rms_norm(hidden, weight.shape, weight, eps)
 
-    def rotary(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        """Rotate [B, H, L, D] queries and keys by [B or 1, L, D] tables."""
-        half = q.shape[-1] // 2
-        cos, signed = cos[:, None], torch.cat([-sin[..., :half], sin[..., half:]], -1)[:, None]
-        return torch.addcmul(q * cos, q.roll(half, -1), signed), torch.addcmul(k * cos, k.roll(half, -1), signed)
+    def rotary_tables(self, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+        """From stock's [B or 1, L, D] tables to what `rotate` takes. All layers of a step can share the result."""
+        half = sin.shape[-1] // 2
+        return cos[:, None], torch.cat([-sin[..., :half], sin[..., half:]], -1)[:, None]
+
+    def rotate(self, states: Tensor, *tables: Tensor) -> Tensor:
+        """Rotate [B, H, L, D] queries or keys."""
+        cos, signed_sin = tables
+        first, second = states.chunk(2, -1)
+        return torch.addcmul(states * cos, torch.cat([second, first], -1), signed_sin)
 
     def linear(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(hidden, weight, bias)
@@ -156,6 +172,13 @@ class Backend:
 
     def after_fp8(self, model: torch.nn.Module) -> None:
         """Called once a model is quantized."""
+
+    def address(self, tensor: Tensor) -> int:
+        """Changes when a tensor is given other memory, as by assigning to its `.data`."""
+        return tensor.data_ptr()
+
+    def flush_recipes(self) -> None:
+        """Wait until the recipe cache is on disk."""
 
     def step(self) -> None:
         """Launch whatever a lazy device has gathered."""

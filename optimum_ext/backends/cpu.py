@@ -36,6 +36,7 @@ class Cpu(Backend):
     has_fp8 = True
     saves = "packages"
     has_own_linear = True
+    joins_projections = True
 
     def expected(self) -> bool:
         return True
@@ -79,6 +80,10 @@ class Cpu(Backend):
         dtype = hidden.dtype
         if dtype != weight.dtype or dtype == torch.float64 or torch.is_autocast_enabled("cpu"):
             return F.linear(hidden, weight, bias)
+        if torch.compiler.is_compiling() and hidden.numel() == hidden.shape[-1] and not torch.is_grad_enabled():
+            # Inductor makes one loop of this, which widens in registers and is fused with its neighbours.
+            output = (hidden.float()[..., None, :] * weight.float()).sum(-1)
+            return (output if bias is None else output + bias).to(dtype)
         wide = self.compute_dtype(dtype)
         if wide != dtype:
             if hidden.numel() <= _FEW_ROWS * hidden.shape[-1]:

@@ -1,15 +1,30 @@
-"""NVIDIA GPUs: cuDNN attention through torch's SDPA, and CUDA graphs."""
+"""NVIDIA GPUs: torch's SDPA among the kernels that the user allows, and CUDA graphs."""
 
-from collections.abc import Callable
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .base import Backend, Captured
+from .base import Backend, Captured, CaptureFailed
 
-_BEST_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """Graphs share a memory pool only if they were captured on one stream."""
+    return torch.cuda.Stream(device)
+
+
+@contextlib.contextmanager
+def _own_workspaces() -> Iterator[None]:
+    """Have cuBLAS take its workspace from the graph's pool. The stream's own is freed when any graph is reset."""
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 class Cuda(Backend):
@@ -17,6 +32,8 @@ class Cuda(Backend):
     trains_in_fp16 = True
     collectives = "nccl"
     saves = "packages"
+    joins_projections = True
+    captures_compiled = True
 
     def graph_mode(self, asked: str) -> str:
         return "capture" if asked == "auto" else asked
@@ -36,27 +53,29 @@ class Cuda(Backend):
         softmax_mode: str = "None",
         recompute: bool | None = None,
     ) -> Tensor:
-        if q.shape[2] == 1:  # cuDNN plans each new length afresh, and a growing cache has a new one at every step
-            return super().attention(q, k, v, mask, dropout, causal, scale)
-        if q.shape[1] != k.shape[1] and (mask is not None or q.dtype == torch.float32):
+        if q.shape[2] > 1 and q.shape[1] != k.shape[1] and (mask is not None or q.dtype == torch.float32):
             # Where cuDNN does not apply, only the memory-efficient kernel does, and it takes no grouped heads.
             k, v = (states.repeat_interleave(q.shape[1] // k.shape[1], 1) for states in (k, v))
-        with sdpa_kernel(_BEST_FIRST, set_priority=True):
-            return super().attention(q, k, v, mask, dropout, causal, scale)
+        return super().attention(q, k, v, mask, dropout, causal, scale)
 
     def capture(self, run: Callable[[], Any], device: torch.device, shared: list[Any]) -> Captured:
+        graph, stream = torch.cuda.CUDAGraph(), _capture_stream(device)
         # Recording executes nothing, so the warm-up that CUDA needs is also the one real run.
-        graph = torch.cuda.CUDAGraph()
+        first = run()
         with torch.cuda.device(device):
-            side = torch.cuda.Stream()
-            side.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(side):
-                first = run()
+            torch.cuda.synchronize()
             # One cache's graphs run in turn and their results are copied out at once, so they can share a pool.
-            pool = shared[0].pool() if shared else None
-            with torch.cuda.graph(graph, pool, side, capture_error_mode="thread_local"):
-                outputs = run()
-            torch.cuda.current_stream().wait_stream(side)
+            pool = shared[0].pool() if shared else torch.cuda.graph_pool_handle()
+            try:
+                with _own_workspaces(), torch.cuda.stream(stream):
+                    graph.capture_begin(pool, capture_error_mode="thread_local")
+                    try:
+                        outputs = run()
+                    finally:
+                        graph.capture_end()
+            except RuntimeError as error:
+                _recover(device, pool)
+                raise CaptureFailed(error.__context__ or error, first) from error
         shared.append(graph)
 
         def release() -> None:
@@ -64,3 +83,11 @@ class Cuda(Backend):
             graph.reset()
 
         return Captured(first, outputs, graph.replay, release)
+
+
+def _recover(device: torch.device, pool: Any) -> None:
+    """A capture that fails leaves the allocator and the random generator recording. An empty one ends the latter."""
+    with contextlib.suppress(RuntimeError):
+        torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+    with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=_capture_stream(device), capture_error_mode="thread_local"):
+        torch.zeros(1, device=device)

@@ -10,9 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from ..errors import OptimumExtError
-from .base import Backend, Captured, additive
+from .base import Backend, Captured, CaptureFailed, additive
+
+_LONG_QUERY = 512  # from here on the scores are worth recomputing, not storing
 
 
 class Hpu(Backend):
@@ -36,9 +39,10 @@ class Hpu(Backend):
         try:
             import habana_frameworks.torch  # noqa: F401
         except Exception as error:
-            raise OptimumExtError(
-                f"Gaudi's software does not load ({error}). Install Intel's stack, or choose the device cpu."
-            ) from error
+            remedy = "Install Intel's stack, or choose the device cpu."
+            if "lazy mode" in str(error).lower():
+                remedy = "Lazy mode needs Intel's build of torch. With this one, set PT_HPU_LAZY_MODE=0."
+            raise OptimumExtError(f"Gaudi's software does not load ({error}). {remedy}") from error
         if not self.api.is_available():
             raise OptimumExtError(
                 "Gaudi's software is installed, but no card is usable. Check hl-smi, or choose the device cpu."
@@ -97,6 +101,8 @@ class Hpu(Backend):
     ) -> Tensor:
         from habana_frameworks.torch.hpex.kernels import FusedSDPA
 
+        if recompute is None:
+            recompute = q.shape[2] >= _LONG_QUERY
         return FusedSDPA.apply(q, k, v, mask, dropout, causal, scale, softmax_mode, recompute)
 
     def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -104,14 +110,27 @@ class Hpu(Backend):
 
         return FusedRMSNorm.apply(hidden, weight, eps)
 
-    def rotary(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        from habana_frameworks.torch.hpex.kernels import RotaryPosEmbeddingHelperV2 as Rotary
-
+    def rotary_tables(self, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
         # The kernel looks positions up in one table. Ours has a row for each token already, so number those.
         rows, length, size = cos.shape
-        places = torch.arange(rows * length, device=q.device).view(rows, length).expand(q.shape[0], length)
-        cos, sin = (table.reshape(1, 1, -1, size).to(q.dtype) for table in (cos, sin))
-        return Rotary.apply(q, cos, sin, places), Rotary.apply(k, cos, sin, places)
+        places = torch.arange(rows * length, device=cos.device).view(rows, length)
+        return cos.reshape(1, 1, -1, size), sin.reshape(1, 1, -1, size), places
+
+    def rotate(self, states: Tensor, *tables: Tensor) -> Tensor:
+        from habana_frameworks.torch.hpex.kernels import RotaryPosEmbeddingHelperV2 as Rotary
+
+        cos, sin, places = tables
+        return Rotary.apply(states, cos.to(states.dtype), sin.to(states.dtype), places.expand(states.shape[0], -1))
+
+    def address(self, tensor: Tensor) -> int:
+        # The bridge moves a storage's memory: a convolution's weight at first use, a constant scale at any time.
+        return tensor.untyped_storage()._cdata
+
+    def flush_recipes(self) -> None:
+        from habana_frameworks.torch.utils.debug import _flush_disk_cache
+
+        self.synchronize()
+        _flush_disk_cache()  # a thread writes them, and `synchronize` does not wait for it
 
     def before_fp8(self) -> None:
         from habana_frameworks.torch.core import hpu_set_inference_env
@@ -136,13 +155,19 @@ class Hpu(Backend):
         # Not `wrap_in_hpu_graph`: it never evicts, ignores dtypes, and adopts its first caller's tensors.
         graph = self.api.HPUGraph()
         self.synchronize()
-        with self.api.stream(self._capture_stream):
-            graph.capture_begin()
-            try:
-                outputs = run()
-            finally:
-                graph.capture_end()
-            self.synchronize()
+        try:
+            with self.api.stream(self._capture_stream):
+                graph.capture_begin()
+                try:
+                    outputs = run()
+                finally:
+                    graph.capture_end()
+                self.synchronize()
+        except RuntimeError as error:  # such as an op that falls back to the CPU
+            graph.reset()
+            raise CaptureFailed(error, run()) from error
+        # Otherwise it keeps all that was alive at any flush: after each layer, and at each all-reduce.
+        graph.mark_user_outputs([leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)])
         return Captured(outputs, outputs, graph.replay, graph.reset)
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:

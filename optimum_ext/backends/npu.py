@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import re
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from ..errors import OptimumExtError
 from .base import Backend, masked_value
 
 _MOST_HEADS, _LARGEST_HEAD = 256, 768
+_MOST_ROTATED, _LARGEST_ROTATED_HEAD = 999, 895  # rows or heads; head size
+_HALF = (torch.float16, torch.bfloat16)
 _TOP_LEFT_CAUSAL = 2  # a `sparse_mode`
 
 
@@ -18,6 +21,17 @@ def _triangle(device: torch.device) -> Tensor:
     """The causal modes take this one mask at any length, and without it attend to everything."""
     with torch.inference_mode(False):
         return torch.ones(2048, 2048, dtype=torch.bool).triu(1).to(device)
+
+
+@functools.cache
+def _has_fused_kernels() -> bool:
+    """They came with the 910B1. The first 910 series, one of which is called 910B, and the 310s lack them."""
+    return not re.fullmatch(r"Ascend(310.*|910(A|B|Pro[AB]|PremiumA))", Npu().card())
+
+
+def _fusion_takes(q: Tensor) -> bool:
+    takes_dtype = q.dtype in _HALF or (q.dtype == torch.float32 and q.shape[-1] % 4 == 0)
+    return takes_dtype and _has_fused_kernels()
 
 
 class Npu(Backend):
@@ -60,7 +74,7 @@ class Npu(Backend):
         import torch_npu
 
         batch, heads, length, size = q.shape
-        if heads > _MOST_HEADS or size > _LARGEST_HEAD or k.shape != v.shape:
+        if heads > _MOST_HEADS or size > _LARGEST_HEAD or k.shape != v.shape or not _fusion_takes(q):
             return super().attention(q, k, v, mask, dropout, causal, scale)
         scale = size**-0.5 if scale is None else scale  # the kernel's own default is 1
         barred, bias = _triangle(q.device) if causal else None, None
@@ -81,3 +95,23 @@ class Npu(Backend):
             keep_prob=1 - dropout,
             sparse_mode=_TOP_LEFT_CAUSAL if causal else 0,
         )[0]
+
+    def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+        import torch_npu
+
+        if hidden.dtype == torch.float64 or hidden.ndim < 2:
+            return super().rms_norm(hidden, weight, eps)
+        return torch_npu.npu_rms_norm(hidden, weight, eps)[0]
+
+    def rotary_tables(self, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+        return *super().rotary_tables(cos, sin), cos[:, :, None], sin[:, :, None]
+
+    def rotate(self, states: Tensor, *tables: Tensor) -> Tensor:
+        import torch_npu
+
+        batch, heads, _, size = states.shape
+        fits = max(batch, heads) <= _MOST_ROTATED and size <= _LARGEST_ROTATED_HEAD and states.dtype != torch.float64
+        if not fits or not _has_fused_kernels():
+            return super().rotate(states, *tables[:2])
+        cos, sin = (table.to(states.dtype) for table in tables[2:])  # [B or 1, L, 1, D]
+        return torch_npu.npu_rotary_mul(states.transpose(1, 2), cos, sin).transpose(1, 2)

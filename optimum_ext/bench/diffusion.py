@@ -35,7 +35,7 @@ def _image(setup: Setup, xl: bool, side_pixels: int, target: float) -> Workload:
         if setup.model:
             pipe = loading.pretrained(diffusers.DiffusionPipeline, setup.model, setup.dtype)
         else:
-            pipe = real_shapes.stable_diffusion(setup.dtype, xl)
+            pipe = real_shapes.stable_diffusion(setup.dtype, xl, setup.device)
         if side == "ours":
             api.optimize(pipe, **setup.options)
         for model in pipe.components.values():  # `pipe.to("hpu")` would also change the process's settings

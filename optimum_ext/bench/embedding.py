@@ -1,5 +1,6 @@
-"""The CLIP workloads."""
+"""The CLIP and SigLIP workloads."""
 
+import dataclasses
 import random
 from collections.abc import Callable
 
@@ -11,17 +12,19 @@ from transformers import PreTrainedModel
 from .. import api, compat
 from ..embedding import batches
 from ..io import loading
+from ..io.images import SAMPLE_IMAGE, load_image
 from . import real_shapes
 from .harness import Sample, Setup, Workload
 
 _BATCH = 32
+SIGLIP = "google/siglip-base-patch16-224"
 
 
 def _load(setup: Setup, side: str) -> PreTrainedModel:
     model = (
         loading.pretrained(transformers.AutoModel, setup.model, setup.dtype)
         if setup.model
-        else real_shapes.clip(setup.dtype)
+        else real_shapes.clip(setup.dtype, setup.device)
     )
     return api.optimize(model, **setup.options) if side == "ours" else model.to(setup.device)
 
@@ -59,3 +62,28 @@ def clip(setup: Setup) -> Workload:
         return run
 
     return Workload(build, {rows[0]: 3.0, rows[1]: None})
+
+
+def siglip(setup: Setup) -> Workload:
+    """Real weights, on 32 captions, which SigLIP needs padded to 64 tokens, and on 8 views of the photograph."""
+    name, rows = setup.model or SIGLIP, ("32 captions", "8 images")
+    processor, photograph = loading.pretrained(transformers.AutoProcessor, name), load_image(SAMPLE_IMAGE)
+    captions = [f"a photo of {number} cats" for number in range(32)]
+    views = [photograph.rotate(45 * number) for number in range(8)]
+    inputs = processor(text=captions, images=views, padding="max_length", return_tensors="pt")
+
+    def build(side: str) -> Callable[[], Sample]:
+        model = _load(dataclasses.replace(setup, model=name), side)
+        ids, pixels = inputs["input_ids"], inputs["pixel_values"].to(setup.dtype)
+
+        @torch.no_grad()
+        def run() -> Sample:
+            started = setup.clock()
+            texts = compat.pooled(model.get_text_features(ids.to(setup.device))).cpu()
+            middle = setup.clock()
+            images = compat.pooled(model.get_image_features(pixels.to(setup.device))).cpu()
+            return Sample(torch.cat([texts, images]), {rows[0]: middle - started, rows[1]: setup.clock() - middle})
+
+        return run
+
+    return Workload(build, dict.fromkeys(rows))

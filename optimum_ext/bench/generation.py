@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 import transformers
+from torch import Tensor
 from transformers import PreTrainedModel
 
-from .. import api
+from .. import api, compat
 from ..graphs.trees import moved
 from ..io import loading
 from ..io.images import SAMPLE_IMAGE, load_image
@@ -41,8 +42,24 @@ def _prompter(setup: Setup, **options: Any) -> Prompter:
 
 def _load(setup: Setup, side: str, **changes: Any) -> PreTrainedModel:
     options = {**setup.options, "prefix_cache": False, **changes}
-    model = loading.pretrained(transformers.AutoModelForImageTextToText, setup.model or MODEL, options["dtype"])
+    dtype = torch.float32 if side == "exact" else options["dtype"]
+    model = loading.pretrained(transformers.AutoModelForImageTextToText, setup.model or MODEL, dtype)
     return api.optimize(model, **options) if side == "ours" else model.to(setup.device)
+
+
+def _forced_logits(setup: Setup, model: PreTrainedModel, side: str, inputs: dict[str, Any]) -> Tensor:
+    """The logits of eight steps, in which every side is given the same tokens: the prompt's last."""
+    forced, width = inputs["input_ids"][0, -8:].tolist(), inputs["input_ids"].shape[1]
+    output = model.generate(
+        **(inputs if side == "ours" else moved(inputs, setup.device)),
+        prefix_allowed_tokens_fn=lambda row, ids: [forced[len(ids) - width]],
+        max_new_tokens=len(forced),
+        eos_token_id=None,
+        do_sample=False,
+        return_dict_in_generate=True,
+        output_logits=True,
+    )
+    return torch.cat(output.logits)
 
 
 def timed_answer(
@@ -62,7 +79,8 @@ def timed_answer(
     decoding = sum(steps[1:]) if side == "ours" else stamps[-1] - stamps[1]
     seconds = {"first token": ended - started - decoding, "decode, a token": decoding / max(tokens - 1, 1)}
     read = [*model.get_decoder().layers.parameters(), model.lm_head.weight]
-    return Sample(sequences[:, -tokens:], seconds, {"decode, a token": sum(weight.nbytes for weight in read)})
+    streamed = {"decode, a token": sum(weight.nbytes for weight in read)}
+    return Sample(sequences[:, -tokens:], seconds, streamed, lambda: _forced_logits(setup, model, side, inputs))
 
 
 def answer(setup: Setup) -> Workload:
@@ -77,19 +95,57 @@ def answer(setup: Setup) -> Workload:
 
 
 def answer_bf16(setup: Setup) -> Workload:
-    """The same question with weights held in bf16, against our own fp32."""
-    inputs = _prompter(setup).encode([None], [[load_image(SAMPLE_IMAGE)]], NEW_TOKENS)
+    """That question in bf16, in one tile: with no bf16 units, stock takes many minutes for the default tiling."""
+    prompter = _prompter(setup, **({} if setup.model else {"do_image_splitting": False}))
+    inputs = prompter.encode([None], [[load_image(SAMPLE_IMAGE)]], NEW_TOKENS)
 
     def build(side: str) -> Callable[[], Sample]:
-        model = _load(setup, "ours", dtype=torch.bfloat16 if side == "ours" else torch.float32)
+        model = _load(setup, side, dtype=torch.bfloat16)
+        return lambda: timed_answer(setup, model, side, inputs)
+
+    return Workload(build, {"first token": 1.0, "decode, a token": 1.0}, baseline="stock, bf16", dtype=torch.bfloat16)
+
+
+def _decode(setup: Setup, dtype: torch.dtype, target: float | None, compiled: bool) -> Workload:
+    """Decode at batch 1 after a prompt of 79 text tokens. Compiling starts from empty caches."""
+    words = _prompter(setup).tokenizer("The cat sat on the mat, and looked out of the window. " * 20).input_ids
+    inputs = {"input_ids": torch.tensor([words[:79]]), "attention_mask": torch.ones(1, 79, dtype=torch.long)}
+
+    def build(side: str) -> Callable[[], Sample]:
+        model = _load(setup, side, dtype=dtype, **({"graphs": "compile"} if compiled else {}))
+        started = setup.clock()
+        if compiled and side == "ours":
+            with compat.empty_compiler_caches():
+                model.generate(**inputs, max_new_tokens=2, min_new_tokens=2)
+        compiling = setup.clock() - started
 
         def run() -> Sample:
-            sample = timed_answer(setup, model, "ours", inputs)
-            return Sample(sample.result[:, :1], sample.seconds, sample.streamed)  # later tokens follow the rounding
+            sample = timed_answer(setup, model, side, inputs)
+            sample.seconds["compiling"] = compiling
+            return sample
 
         return run
 
-    return Workload(build, {"first token": 0.8, "decode, a token": 0.8}, baseline="our fp32")
+    baseline = "stock" if dtype == torch.float32 else "stock, bf16"
+    ceilings = {"compiling": 45.0} if compiled else {}
+    return Workload(build, {"decode, a token": target}, baseline=baseline, dtype=dtype, ceilings=ceilings)
+
+
+def decode(setup: Setup) -> Workload:
+    return _decode(setup, torch.float32, 2.5, compiled=False)
+
+
+def decode_bf16(setup: Setup) -> Workload:
+    has_units = setup.backend.compute_dtype(torch.bfloat16) == torch.bfloat16
+    return _decode(setup, torch.bfloat16, 1.4 if has_units else None, compiled=False)
+
+
+def decode_compiled(setup: Setup) -> Workload:
+    return _decode(setup, torch.float32, 3.0, compiled=True)
+
+
+def decode_compiled_bf16(setup: Setup) -> Workload:
+    return _decode(setup, torch.bfloat16, 3.0, compiled=True)
 
 
 def follow_up(setup: Setup) -> Workload:
@@ -113,6 +169,7 @@ def many(setup: Setup) -> Workload:
     prompter = _prompter(setup, **({} if setup.model else {"do_image_splitting": False}))
     photograph, lengths = load_image(SAMPLE_IMAGE), [8, 128, 16, 32, 8, 64, 16, 8] * 2
     images = [[photograph.rotate(10 * number)] for number in range(len(lengths))]
+    first = prompter.encode([None], images[:1], 8)
     row = f"{sum(lengths)} tokens for {len(lengths)} images"
 
     def build(side: str) -> Callable[[], Sample]:
@@ -135,18 +192,19 @@ def many(setup: Setup) -> Workload:
                     longest = max(lengths[at : at + 8])
                     tokens = model.generate(**moved(inputs, setup.device), max_new_tokens=longest, **options)
                     answers |= {at + n: own[-longest:][: lengths[at + n]].cpu() for n, own in enumerate(tokens)}
-            return Sample(torch.cat([answers[n] for n in range(len(lengths))]), {row: setup.clock() - started})
+            tokens, seconds = torch.cat([answers[n] for n in range(len(lengths))]), {row: setup.clock() - started}
+            return Sample(tokens, seconds, logits=lambda: _forced_logits(setup, model, side, first))
 
         return run
 
-    return Workload(build, {row: 1.5})
+    return Workload(build, {row: 1.7})
 
 
 def llava_7b(setup: Setup) -> Workload:
     """llava-v1.6-mistral-7b's configuration with random weights, on one 672-pixel image."""
 
     def build(side: str) -> Callable[[], Sample]:
-        model = real_shapes.llava_next_mistral(setup.dtype)
+        model = real_shapes.llava_next_mistral(setup.dtype, setup.device)
         inputs = {
             "input_ids": torch.tensor([[1] + [model.config.image_token_id] * 2928 + list(range(100, 120))]),
             "pixel_values": torch.randn(1, 5, 3, 336, 336, generator=torch.Generator().manual_seed(0)),
@@ -155,7 +213,5 @@ def llava_7b(setup: Setup) -> Workload:
         model = api.optimize(model, **setup.options, prefix_cache=False) if side == "ours" else model.to(setup.device)
         return lambda: timed_answer(setup, model, side, inputs)
 
-    # Random weights leave the logits nearly tied, so in bf16 the tokens say little.
-    tolerance = None if setup.dtype == torch.float32 else 1.0
     targets: dict[str, float | None] = {"first token": None, "decode, a token": 3.0}
-    return Workload(build, targets, {"first token": 1}, compilable=True, tolerance=tolerance)
+    return Workload(build, targets, {"first token": 1}, compilable=True)

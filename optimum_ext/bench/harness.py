@@ -1,7 +1,9 @@
 """How every workload is measured: check equality, then alternate the sides."""
 
+import dataclasses
 import functools
 import gc
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -9,14 +11,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 from .. import backends
 from ..backends.base import Backend
 from ..doctor.samples import error
 from ..errors import OptimumExtError
 from ..training.config import TrainingConfig
+
+_ROUNDING_ALLOWANCE = 1.5  # times stock's own error in that dtype
 
 
 @dataclass
@@ -43,6 +47,9 @@ class Setup:
     def dtype(self) -> torch.dtype:
         return self.options["dtype"]
 
+    def changed(self, **options: Any) -> "Setup":
+        return dataclasses.replace(self, options={**self.options, **options})
+
     def clock(self) -> float:
         self.backend.synchronize()
         return time.perf_counter()
@@ -55,33 +62,25 @@ class Sample:
     result: Tensor
     seconds: dict[str, float]
     streamed: dict[str, int] = field(default_factory=dict)  # the bytes that a bandwidth-bound row must read
+    logits: Callable[[], Tensor] | None = None  # teacher-forced, where `result` is tokens
+
+    def values(self) -> Tensor:
+        """What can be compared across dtypes: one near tie would change every later token."""
+        return (self.logits() if self.logits else self.result).float().cpu()
 
 
 @dataclass
 class Workload:
-    build: Callable[[str], Callable[[], Sample]]  # takes "ours", "stock" or "compiled"
+    build: Callable[[str], Callable[[], Sample]]  # takes "ours", "stock", "compiled", or "exact" for stock in fp32
     targets: dict[str, float | None]  # row: the speed-up aimed at
     arithmetic: dict[str, int] = field(default_factory=dict)  # row: how many times its seconds fit in the run
     baseline: str = "stock"
     compilable: bool = False
     own_processes: bool = False  # each side runs in another process, so there is no peak to read
     tolerance: float | None = None
+    dtype: torch.dtype | None = None  # in place of the setup's
+    ceilings: dict[str, float] = field(default_factory=dict)  # row: the most seconds; such a row has no baseline
     close: Callable[[], None] = lambda: None
-
-
-class Arithmetic(torch.overrides.TorchFunctionMode):
-    """Counts the floating-point operations of linear layers, convolutions and attention."""
-
-    total = 0
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
-        if function in (F.linear, F.conv2d):
-            self.total += 2 * result.numel() * args[1][0].numel()
-        elif function is F.scaled_dot_product_attention:
-            key = args[1] if args else kwargs["key"]
-            self.total += 4 * result.numel() * key.shape[-2] // (1 + bool((kwargs or {}).get("is_causal")))
-        return result
 
 
 @functools.cache
@@ -105,22 +104,39 @@ def limits(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
         return block.nbytes / best(block.sum), 2 * side**3 / best(lambda: backend.linear(square, square, None))
 
 
-def _check(name: str, ours: Tensor, stock: Tensor, setup: Setup, given: float | None) -> float:
-    """The relative error, or for tokens the share that differ. In bf16 one near tie changes every later token."""
-    if ours.is_floating_point():
-        difference, tolerance = error(ours, stock), 1e-4 if setup.dtype == torch.float32 else 0.1
+def _check(name: str, first: dict[str, Sample], workload: Workload, exact: Callable[[], Tensor] | None) -> float:
+    """The relative error, or for tokens the share that differ. Below fp32 it is the error against stock in fp32."""
+    ours, stock = first["ours"].result, first["stock"].result
+    if exact is not None and workload.tolerance is None:
+        reference = exact()
+        difference, stocks_own = (error(first[side].values(), reference) for side in ("ours", "stock"))
+        tolerance = _ROUNDING_ALLOWANCE * stocks_own
+    elif ours.is_floating_point():
+        difference, tolerance = error(ours, stock), workload.tolerance or 1e-4
     else:
         difference = float((ours.cpu() != stock.cpu()).float().mean()) if ours.shape == stock.shape else 1.0
-        tolerance = 0 if setup.dtype == torch.float32 else 0.99
-    if difference > (tolerance if given is None else given):
-        raise OptimumExtError(f"{name}: the result differs from stock's by {difference:.2g}, so it was not timed.")
+        tolerance = 0
+    if not difference <= tolerance < math.inf:
+        raise OptimumExtError(
+            f"{name}: the result differs from stock's by {difference:.2g}, over {tolerance:.2g}, so it was not timed."
+        )
     return difference
 
 
-def measure(name: str, workload: Workload, setup: Setup) -> list[dict[str, Any]]:
+def _counting() -> FlopCounterMode:
+    """It knows no formula for the CPU's fused attention, which does the work of the card's."""
+    attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    formula = {attention: lambda q, k, v, *_, **__: sdpa_flop_count(q, (*q[:2], *k[2:]), (*q[:2], *v[2:]))}
+    return FlopCounterMode(display=False, custom_mapping=formula)
+
+
+def measure(
+    name: str, workload: Workload, setup: Setup, exact: Callable[[], Tensor] | None = None
+) -> list[dict[str, Any]]:
+    """`exact` gives stock's values in fp32, for a workload in a narrower dtype."""
     backend = setup.backend
     sides = ["ours", "stock", *(["compiled"] if setup.compiled_stock and workload.compilable else [])]
-    runs, first, peaks, counter = {}, {}, {}, Arithmetic()
+    runs, first, peaks, counter = {}, {}, {}, _counting()
 
     def settled() -> int:
         gc.collect()
@@ -133,18 +149,19 @@ def measure(name: str, workload: Workload, setup: Setup) -> list[dict[str, Any]]
         before = settled()
         backend.reset_peak_memory()
         runs[side] = workload.build(side)
-        if side == "stock" and workload.arithmetic:
-            with counter:
-                first[side] = runs[side]()
-        else:
-            first[side] = runs[side]()
+        first[side] = runs[side]()
         peaks[side] = 0 if workload.own_processes else floor + backend.peak_memory() - before
-    difference = _check(name, first["ours"].result, first["stock"].result, setup, workload.tolerance)
+    difference = _check(name, first, workload, exact)
+    if workload.arithmetic:
+        with counter:
+            runs["stock"]()
     samples = [{side: runs[side]().seconds for side in sides} for _ in range(setup.repeats)]
     runs.clear()
+    for sample in first.values():
+        sample.logits = None  # it holds its model
     workload.close()
 
-    bandwidth, rate = limits(setup.device, setup.dtype)
+    bandwidth, rate = limits(setup.device, workload.dtype or setup.dtype)
     rows = []
     for row, target in workload.targets.items():
         record: dict[str, Any] = {"workload": name, "row": row, "baseline": workload.baseline, "difference": difference}
@@ -156,10 +173,24 @@ def measure(name: str, workload: Workload, setup: Setup) -> list[dict[str, Any]]
         record |= {"speedup": record["stock"]["seconds"] / seconds, "target": target, "limit": None, "share": None}
         if row in first["ours"].streamed:
             record |= {"limit": "bandwidth", "share": first["ours"].streamed[row] / seconds / bandwidth}
-        elif row in workload.arithmetic and counter.total:
-            record |= {"limit": "arithmetic", "share": counter.total / workload.arithmetic[row] / seconds / rate}
+        elif row in workload.arithmetic and counter.get_total_flops():
+            record |= {
+                "limit": "arithmetic",
+                "share": counter.get_total_flops() / workload.arithmetic[row] / seconds / rate,
+            }
         rows.append(record)
+    for row, ceiling in workload.ceilings.items():
+        rows.append({"workload": name, "row": row, "seconds": first["ours"].seconds[row], "ceiling": ceiling})
     return rows
+
+
+def run(name: str, make: Callable[[Setup], Workload], setup: Setup) -> list[dict[str, Any]]:
+    workload = make(setup)
+
+    def exact() -> Tensor:
+        return make(setup.changed(dtype=torch.float32)).build("exact")().values()
+
+    return measure(name, workload, setup, None if (workload.dtype or setup.dtype) == torch.float32 else exact)
 
 
 def table(rows: list[dict[str, Any]]) -> str:
@@ -172,6 +203,10 @@ def table(rows: list[dict[str, Any]]) -> str:
         "|---" * 7 + "|",
     ]
     for row in rows:
+        if "ceiling" in row:
+            verdict = f"{row['ceiling']:g} s, {'met' if row['seconds'] <= row['ceiling'] else 'missed'}"
+            lines.append(f"| {row['workload']}: {row['row']} | | {row['seconds']:.1f} s | | {verdict} | | |")
+            continue
         compiled = f"; compiled {timed(row['compiled'])}" if "compiled" in row else ""
         cells = [
             f"{row['workload']}: {row['row']}",

@@ -8,8 +8,10 @@ import torch
 import transformers as T
 from accelerate import init_empty_weights
 
+from .. import backends
 from ..doctor import samples
 
+_HOST = torch.device("cpu")
 _CLIP_L = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
 _CLIP_G = {"hidden_size": 1280, "intermediate_size": 5120, "num_hidden_layers": 32, "num_attention_heads": 20}
 _VIT_L_336 = {
@@ -35,12 +37,13 @@ _SDXL_UNET = {
 }
 
 
-def _filled(build: Callable[[], samples.Model], dtype: torch.dtype) -> samples.Model:
+def _filled(build: Callable[[], samples.Model], dtype: torch.dtype, device: torch.device) -> samples.Model:
     """Billions of fresh random numbers take minutes, so weights are cut from one pool, the same every time."""
     with init_empty_weights():
         model = build()
     generator = torch.Generator().manual_seed(0)
     pool = torch.randn(1_000_003, generator=generator)
+    pool = pool if backends.of(device).compiles_each_shape else pool.to(device)
     for module in model.modules():
         for name, empty in list(module.named_parameters(recurse=False)):
             values = pool.roll(int(torch.randint(len(pool), (), generator=generator)))[: empty.numel()]
@@ -50,28 +53,34 @@ def _filled(build: Callable[[], samples.Model], dtype: torch.dtype) -> samples.M
     return model.eval()
 
 
-def clip(dtype: torch.dtype) -> T.CLIPModel:
+def clip(dtype: torch.dtype, device: torch.device = _HOST) -> T.CLIPModel:
     """ViT-L/14-336."""
     config = T.CLIPConfig(text_config=dict(_CLIP_L), vision_config=dict(_VIT_L_336), projection_dim=768)
-    return _filled(lambda: T.CLIPModel(config), dtype)
+    return _filled(lambda: T.CLIPModel(config), dtype, device)
 
 
-def llava_next_mistral(dtype: torch.dtype) -> T.LlavaNextForConditionalGeneration:
+def llava_next_mistral(dtype: torch.dtype, device: torch.device = _HOST) -> T.LlavaNextForConditionalGeneration:
     text = T.MistralConfig(vocab_size=32064, sliding_window=None, rope_theta=1e6, max_position_embeddings=32768)
     config = T.LlavaNextConfig(vision_config=T.CLIPVisionConfig(**_VIT_L_336), text_config=text)
-    return _filled(lambda: T.LlavaNextForConditionalGeneration(config), dtype)
+    return _filled(lambda: T.LlavaNextForConditionalGeneration(config), dtype, device)
 
 
-def stable_diffusion(dtype: torch.dtype, xl: bool = False) -> Any:
+def stable_diffusion(dtype: torch.dtype, xl: bool = False, device: torch.device = _HOST) -> Any:
     """SD 1.5, or SDXL."""
     blocks = {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
-    vae = _filled(lambda: D.AutoencoderKL(block_out_channels=(128, 256, 512, 512), layers_per_block=2, **blocks), dtype)
-    unet = _filled(
-        lambda: D.UNet2DConditionModel(**(_SDXL_UNET if xl else {"sample_size": 64, "cross_attention_dim": 768})), dtype
+    vae = _filled(
+        lambda: D.AutoencoderKL(block_out_channels=(128, 256, 512, 512), layers_per_block=2, **blocks), dtype, device
     )
-    text = _filled(lambda: T.CLIPTextModel(T.CLIPTextConfig(**_CLIP_L)), dtype)
+    unet = _filled(
+        lambda: D.UNet2DConditionModel(**(_SDXL_UNET if xl else {"sample_size": 64, "cross_attention_dim": 768})),
+        dtype,
+        device,
+    )
+    text = _filled(lambda: T.CLIPTextModel(T.CLIPTextConfig(**_CLIP_L)), dtype, device)
     words, scheduler = samples.tokenizer(model_max_length=77), samples.scheduler()
     if not xl:
         return D.StableDiffusionPipeline(vae, text, words, unet, scheduler, None, None, requires_safety_checker=False)
-    large = _filled(lambda: T.CLIPTextModelWithProjection(T.CLIPTextConfig(**_CLIP_G, projection_dim=1280)), dtype)
+    large = _filled(
+        lambda: T.CLIPTextModelWithProjection(T.CLIPTextConfig(**_CLIP_G, projection_dim=1280)), dtype, device
+    )
     return D.StableDiffusionXLPipeline(vae, text, large, words, words, unet, scheduler, add_watermarker=False)

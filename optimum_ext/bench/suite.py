@@ -14,9 +14,14 @@ FORMAT_VERSION = 1
 WORKLOADS = {  # name: the module that holds it
     "answer": "generation",
     "answer-bf16": "generation",
+    "decode": "generation",
+    "decode-bf16": "generation",
+    "decode-compiled": "generation",
+    "decode-compiled-bf16": "generation",
     "follow-up": "generation",
     "many": "generation",
     "clip": "embedding",
+    "siglip": "embedding",
     "llava-7b": "generation",
     "sd15": "diffusion",
     "sdxl": "diffusion",
@@ -39,7 +44,7 @@ def run(names: list[str], setup: "Setup", json_path: str | None) -> None:
     for name in names or [name for name in WORKLOADS if name not in unsuited]:
         print(f"timing {name}", file=sys.stderr)
         home = importlib.import_module(f".{WORKLOADS[name]}", __package__)
-        rows += harness.measure(name, getattr(home, name.replace("-", "_"))(setup), setup)
+        rows += harness.run(name, getattr(home, name.replace("-", "_")), setup)
         if json_path:
             files.write_json(json_path, {"format_version": FORMAT_VERSION, "device": device, **versions, "rows": rows})
     print(harness.table(rows))

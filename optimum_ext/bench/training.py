@@ -54,7 +54,7 @@ def train(setup: Setup) -> Workload:
     if setup.model:
         loaded = loading.pretrained(diffusers.StableDiffusionXLPipeline, setup.model, setup.dtype)
     else:
-        loaded = real_shapes.stable_diffusion(setup.dtype, xl=True)
+        loaded = real_shapes.stable_diffusion(setup.dtype, xl=True, device=setup.device)
     models = patches.components(loaded).values()
 
     def build(side: str) -> Callable[[], Sample]:

@@ -3,9 +3,11 @@
 import dataclasses
 import os
 from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..errors import OptimumExtError
+from ..errors import OptimumExtError, warn
+from ..io import gaudi_environment
 from ..options import GRAPH_MODES
 from ..parallel import launch
 
@@ -64,11 +66,12 @@ def add_device_flags(parser: ArgumentParser, graphs: bool = True) -> None:
     add("--graphs", choices=GRAPH_MODES, help="default: auto")
     add("--use_hpu_graphs", action="store_true", help="--graphs capture, and PT_HPU_LAZY_MODE=1 unless it is set")
     add("--torch_compile", action="store_true", help="--graphs compile, and PT_HPU_LAZY_MODE=0 unless it is set")
-    add("--flash_attention_recompute", action="store_true", help="FusedSDPA's memory-saving mode (Gaudi)")
+    add("--flash_attention_recompute", action="store_true", help="FusedSDPA's memory-saving mode, always (Gaudi)")
+    add("--no_flash_attention_recompute", action="store_true", help="never; by default long queries use it")
     add("--flash_attention_fast_softmax", action="store_true", help="FusedSDPA's cheaper, coarser softmax (Gaudi)")
 
 
-def settle_mode(args: Namespace, fp8: bool = False, sharding: bool = True) -> None:
+def settle_mode(args: Namespace, fp8: bool = False, sharding: bool = True, recipes: Path | None = None) -> None:
     """Resolve `args.graphs` and set Gaudi's mode to suit. Must run before torch is imported."""
     asked = {args.graphs, "capture" if args.use_hpu_graphs else None, "compile" if args.torch_compile else None}
     asked.discard(None)
@@ -76,7 +79,14 @@ def settle_mode(args: Namespace, fp8: bool = False, sharding: bool = True) -> No
         raise OptimumExtError("--graphs, --use_hpu_graphs and --torch_compile disagree. Give one of them.")
     if args.use_flash_attention and args.no_flash_attention:
         raise OptimumExtError("--use_flash_attention and --no_flash_attention disagree. Give one of them.")
+    if args.flash_attention_recompute and args.no_flash_attention_recompute:
+        raise OptimumExtError("--flash_attention_recompute and --no_flash_attention_recompute disagree. Give one.")
     args.graphs = asked.pop() if asked else "auto"
+    wants_lazy = args.graphs == "capture" or os.environ.get("PT_HPU_LAZY_MODE") == "1"
+    if wants_lazy and args.device.lower().startswith(("auto", "hpu")) and gaudi_environment.lacks_lazy_mode():
+        warn("Lazy mode and HPU graphs need Intel's build of torch. This one is upstream's, so torch.compile is used.")
+        args.graphs = "off" if args.graphs == "off" else "compile"
+        os.environ["PT_HPU_LAZY_MODE"] = "0"
     if args.graphs in ("capture", "compile"):
         os.environ.setdefault("PT_HPU_LAZY_MODE", "1" if args.graphs == "capture" else "0")
     needed = launch.FP8_ENVIRONMENT if fp8 or os.environ.get("QUANT_CONFIG") else {}
@@ -84,6 +94,7 @@ def settle_mode(args: Namespace, fp8: bool = False, sharding: bool = True) -> No
         needed = {**needed, **launch.SHARDING_ENVIRONMENT}
     for name, value in needed.items():
         os.environ.setdefault(name, value)
+    gaudi_environment.keep_recipes(recipes)
 
 
 def to_config(kind: type[Config], args: Namespace) -> Config:

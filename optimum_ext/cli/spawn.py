@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--world_size", type=positive, default=1, help="ranks on this machine; a hostfile's slots replace it")
     add("--hostfile", help="one 'HOST slots=N' a line, the master first; needs --use_deepspeed")
     add("--node_rank", type=natural, help="this machine's place in the hostfile, to start each node without ssh")
+    add("--master_addr", help="the address at which ranks meet (default: the hostfile's first host)")
     add("--master_port", type=positive, default=29500, help="the port on which ranks meet")
     launcher = parser.add_mutually_exclusive_group()
     launcher.add_argument("--use_mpi", action="store_true", help="start ranks with mpirun")
@@ -42,4 +43,5 @@ def run(args: argparse.Namespace) -> int:
         warn("--world_size is 1, so the script runs alone, without a launcher.")
         launcher = "none"
     node = args.node_rank if len(hosts) > 1 else 0
-    return launch.run(launch.Job(args.command, launcher, hosts, args.master_port, node))
+    master = args.master_addr or (launch.find_master(next(iter(hosts))) if node is None else None)
+    return launch.run(launch.Job(args.command, launcher, hosts, args.master_port, node, master))

@@ -3,6 +3,7 @@
 import os
 import tempfile
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
 from ..errors import OptimumExtError, warn
 from ..options import SCHEDULERS
@@ -92,10 +93,9 @@ def run(args: Namespace) -> None:
     args.device = "hpu" if args.use_habana else args.device
     named = os.environ.get("QUANT_CONFIG") or _QUANT_MODES.get(args.quant_mode)
     args.quant_config = None if args.quant_mode == "disable" else named
-    flags.settle_mode(args, fp8=bool(args.quant_config), sharding=not args.distributed)
-    with tempfile.TemporaryDirectory(prefix="optimum-ext-recipes-") as recipes:
-        if args.graph_dir:
-            os.environ.setdefault("PT_HPU_RECIPE_CACHE_CONFIG", f"{recipes},false,8192")
+    with tempfile.TemporaryDirectory(prefix="optimum-ext-recipes-") as empty:
+        recipes = Path(empty) if args.graph_dir else None  # so that the saved folder holds this pipeline's alone
+        flags.settle_mode(args, fp8=bool(args.quant_config), sharding=not args.distributed, recipes=recipes)
         from ..tasks import text_to_image
 
         text_to_image.run(flags.to_config(text_to_image.TextToImageConfig, args))

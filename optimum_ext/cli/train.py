@@ -5,6 +5,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import Any
 
 from ..errors import OptimumExtError, warn
+from ..io import gaudi_environment
 from ..options import SCHEDULERS
 from ..training.config import TrainingConfig
 from . import flags
@@ -185,6 +186,7 @@ def parse(words: list[str]) -> TrainingConfig:
 
 def run(args: Namespace) -> None:
     config = settle(args)
+    gaudi_environment.keep_recipes()
     from ..tasks.device import set_precision
     from ..training import loop, sana, sdxl
 

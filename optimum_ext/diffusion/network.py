@@ -1,8 +1,11 @@
 """A denoiser, a ControlNet or half of a VAE, called through the graph cache."""
 
 import contextlib
+import traceback
 from collections.abc import Iterator
+from dataclasses import dataclass
 from numbers import Real
+from types import FrameType
 from typing import Any
 
 import torch
@@ -30,21 +33,36 @@ def forward(network: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return Network.of(network)(by_name(network, "forward", args, kwargs))
 
 
+@dataclass(frozen=True)
+class PipelineCall:
+    frame: FrameType  # of the pipeline's `__call__`
+    may_change_models: bool  # between two steps, as a user's callback can
+
+    @property
+    def is_caller(self) -> bool:
+        """False once it has been interrupted, and on other threads."""
+        return any(frame is self.frame for frame, _ in traceback.walk_stack(None))
+
+
 class Network(Runtime):
     def __init__(self, model: nn.Module, options: RunOptions) -> None:
         super().__init__(model, options)
-        self.in_pipeline = False
+        self.call: PipelineCall | None = None
+        self.has_looked = False  # at the model, in that call
         self.known: tuple[Any, ...] | None = None  # the text embeddings, what identified them, and their context
         self.denoiser = models.denoiser_of(model)
+        self.graphs.compile_by_layer(self.denoiser.layers)
+        lent = set(self.denoiser.cross_attentions())
+        for layer in self.graphs.layers:
+            record.record_of(layer).context_owners = [record.record_of(one) for one in layer.modules() if one in lent]
 
-    def set_in_pipeline(self, inside: bool) -> None:
+    def enter(self, call: PipelineCall | None) -> None:
         """Results are carried over only between the steps of one pipeline call.
 
         Between calls a weight can be written through `.data`, as fusing a LoRA does, and that leaves no trace.
         """
         with self.lock:
-            self.in_pipeline, self.known = inside, None
-            self.graphs.invalidate_inputs()
+            self.call, self.has_looked, self.known = call, False, None
 
     def __call__(self, inputs: dict[str, Any]) -> Any:
         if not self.training(*inputs.values()):
@@ -57,28 +75,32 @@ class Network(Runtime):
         return record.stock(self.model, "forward")(**trees.moved(inputs, self.device))
 
     def _run(self, inputs: dict[str, Any]) -> Any:
-        if self.refresh() or not self.in_pipeline:
-            self.set_in_pipeline(self.in_pipeline)
+        in_pipeline = self.call is not None and self.call.is_caller
+        is_first = not (in_pipeline and self.has_looked)
+        if is_first or (self.call and self.call.may_change_models):
+            if self.refresh() or is_first:
+                self.known = None
+                self.graphs.invalidate_inputs()
+            self.has_looked = in_pipeline
+        scale = _lora_scale(inputs)
         names = self.denoiser.tensor_arguments
         numbers = {name: torch.tensor(float(inputs[name])) for name in names if isinstance(inputs.get(name), Real)}
-        result = self.graphs.run(self.denoise, {**inputs, **numbers}, self._context(inputs))
+        context = self._context(inputs.get("encoder_hidden_states"), scale) if in_pipeline else None
+        # diffusers writes the scale into the layers, where a compiled layer's key would not see it.
+        with self.graphs.varied(scale) if self.graphs.layers and scale != 1 else contextlib.nullcontext():
+            result = self.graphs.run(self.denoise, {**inputs, **numbers}, context)
         if self.denoiser.ends_step:
             self.backend.step()
         self.fast_calls += 1
         return result
 
-    def _context(self, inputs: dict[str, Any]) -> KeysAndValues | None:
+    def _context(self, text: Any, scale: float) -> KeysAndValues | None:
         """The cross-attention keys and values, computed once for each prompt."""
-        text = inputs.get("encoder_hidden_states")
-        if (
-            not (self.in_pipeline and self.denoiser.cross_attentions() and isinstance(text, Tensor))
-            or self.graphs.obstacle
-        ):
+        if not (self.denoiser.cross_attentions() and isinstance(text, Tensor)) or self.graphs.obstacle:
             return None
         if text.is_inference():  # a callback could write to it unnoticed
             return None
-        scale = (inputs.get("cross_attention_kwargs") or inputs.get("attention_kwargs") or {}).get("scale", 1.0)
-        identity = (snapshot.mark(text), scale)
+        identity = (snapshot.mark(text, self.backend.address), scale)
         if self.known is None or self.known[1] != identity:
             self.known = (text, identity, self.graphs.run(self.project, text, scale))
         return self.known[2]
@@ -89,13 +111,15 @@ class Network(Runtime):
 
     def denoise(self, inputs: dict[str, Any], context: KeysAndValues | None) -> Any:
         records = [record.record_of(layer) for layer in self.denoiser.cross_attentions()] if context else []
-        for state, pair in zip(records, context or [], strict=True):
-            state.context = pair
-        try:
+        with record.lending(records, context or []):
             return record.stock(self.model, "forward")(**inputs)
-        finally:
-            for state in records:
-                state.context = None
+
+
+def _lora_scale(inputs: dict[str, Any]) -> float:
+    options: dict[str, Any] = next(
+        (inputs[name] for name in inputs if name.endswith("attention_kwargs") and inputs[name]), {}
+    )
+    return options.get("scale", 1.0)
 
 
 @contextlib.contextmanager

@@ -4,6 +4,8 @@ import copy
 import functools
 import importlib.util
 import json
+import os
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -60,7 +62,7 @@ def _compare(ours: Any, stock: Any, shapes: list[tuple[int, ...]], device: torch
     )
 
 
-def _attention(variant: str, device: torch.device, dtype: torch.dtype, **options: bool) -> float:
+def _attention(variant: str, device: torch.device, dtype: torch.dtype, size: int = 64, **options: bool) -> float:
     length, key_heads, causal, mask_dtype = _ATTENTION[variant]
     layer = api.patch(samples.decoder("llama"), **options).model.layers[0].self_attn
     mask = None if mask_dtype is None else (torch.arange(24) < torch.tensor([[24], [17]]))[:, None, None]
@@ -77,7 +79,7 @@ def _attention(variant: str, device: torch.device, dtype: torch.dtype, **options
             F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=True).transpose(1, 2).flatten(2)
         )
 
-    shapes: list[tuple[int, ...]] = [(2, 4, length, 64), (2, key_heads, 24, 64), (2, key_heads, 24, 64)]
+    shapes: list[tuple[int, ...]] = [(2, 4, length, size), (2, key_heads, 24, size), (2, key_heads, 24, size)]
     if options.get("flash_attention_fast_softmax"):
         inputs = [
             torch.randn(shape, generator=torch.Generator().manual_seed(n)).to(dtype) for n, shape in enumerate(shapes)
@@ -99,10 +101,15 @@ def _rotary(device: torch.device, dtype: torch.dtype) -> float:
 
     angles = (torch.arange(18).view(2, 9, 1) * torch.logspace(0, -3, 32)).repeat(1, 1, 2)
 
-    def rotated(rotate: Any, q: Tensor, k: Tensor) -> Tensor:
-        return torch.cat(rotate(q, k, angles.cos().to(q), angles.sin().to(q)), 1)
+    backend = backends.of(device)
 
-    ours, stock = (functools.partial(rotated, one) for one in (backends.of(device).rotary, apply_rotary_pos_emb))
+    def ours(q: Tensor, k: Tensor) -> Tensor:
+        tables = backend.rotary_tables(angles.cos().to(q), angles.sin().to(q))
+        return torch.cat([backend.rotate(q, *tables), backend.rotate(k, *tables)], 1)
+
+    def stock(q: Tensor, k: Tensor) -> Tensor:
+        return torch.cat(apply_rotary_pos_emb(q, k, angles.cos(), angles.sin()), 1)
+
     return _compare(ours, stock, [(2, 4, 9, 64), (2, 2, 9, 64)], device, dtype)
 
 
@@ -120,17 +127,44 @@ def _replay(device: torch.device) -> float:
     return max(error(output, stock(batch).pooler_output) for output, batch in zip(kept, images, strict=True))
 
 
-def _generation(device: torch.device, **options: Any) -> float:
+def _generation(device: torch.device, penalty: float = 1.0, **options: Any) -> float:
     """The share of tokens that differ."""
     stock = samples.vlm()
     ours, wrong = _optimized(stock, device, **options), []
     for seed in range(2):
         inputs = samples.vlm_inputs(stock, [(5, [(17, 45)]), (9, [(45, 17)])], seed)
         one, other = (
-            model.generate(**inputs, max_new_tokens=12, min_new_tokens=12)[:, -12:] for model in (ours, stock)
+            model.generate(**inputs, max_new_tokens=12, min_new_tokens=12, repetition_penalty=penalty)[:, -12:]
+            for model in (ours, stock)
         )
         wrong.append(float((one != other).float().mean()))
     return max(wrong)
+
+
+def _sampling(device: torch.device) -> float:
+    """The distance between the tokens' shares in 256 draws and stock's probabilities. Chance alone gives about 0.07."""
+    stock, ids = samples.decoder("llama", vocab_size=300), torch.arange(3, 9)[None]
+    ours, distances = _optimized(stock, device), []
+    for cut in ({"top_k": 6}, {"top_k": 0, "top_p": 0.3}):
+        options = {"do_sample": True, "temperature": 0.7, "max_new_tokens": 1, **cut}
+        scores = stock.generate(ids, **options, return_dict_in_generate=True, output_scores=True).scores[0][0]
+        tokens = [ours.generate(ids, **options, num_return_sequences=16, seed=seed)[:, -1] for seed in range(16)]
+        shares = torch.cat(tokens).bincount(minlength=300) / 256
+        distances.append(float((shares - scores.softmax(0)).abs().sum() / 2))
+    return max(distances)
+
+
+def _logits(device: torch.device, lengths: list[int], **options: Any) -> float:
+    stock = samples.decoder("llama")
+    inputs = samples.vlm_inputs(stock, [(length, []) for length in lengths])
+    inputs["input_ids"][-1, : lengths[-1] // 2] = inputs["input_ids"][0, : lengths[-1] // 2]
+    asked = {"max_new_tokens": 20, "min_new_tokens": 20, "return_dict_in_generate": True, "output_logits": True}
+    models = (_optimized(stock, device, **options), stock)
+    return error(*(torch.stack(model.generate(**inputs, **asked).logits) for model in models))
+
+
+def _has_compiler() -> bool:
+    return shutil.which(os.environ.get("CXX", "g++")) is not None
 
 
 def _denoising(device: torch.device) -> float:
@@ -177,9 +211,19 @@ def every(device: torch.device) -> Iterator[Check]:
         yield Check(f"rotary embedding, {short}", functools.partial(_rotary, device, dtype), tolerance, _UNFUSED)
     fast = functools.partial(_attention, "causal", device, torch.bfloat16, flash_attention_fast_softmax=True)
     yield Check("attention, fast softmax, bf16", fast, 0.1, "flash_attention_fast_softmax=False")
+    wide = functools.partial(_attention, "plain", device, torch.bfloat16, size=512)  # as in a VAE
+    yield Check("attention, head size 512, bf16", wide, 3e-2, _UNFUSED)
     either = f"{_NO_GRAPHS}, or {_UNFUSED} if a kernel failed above"
     yield Check("graph replay", functools.partial(_replay, device), exact, either)
     yield Check("generation", functools.partial(_generation, device), 0, either)
+    yield Check("repetition penalty", functools.partial(_generation, device, 1.7), 0, "repetition_penalty=1.0")
+    yield Check("sampling", functools.partial(_sampling, device), 0.2, "do_sample=False")
+    # Two chunks a prompt, and a shared prefix that ends inside a block.
+    yield Check("block pool", functools.partial(_logits, device, [150, 40, 150]), exact, either)
+    if backends.of(device).graph_mode("auto") == "compile" or (
+        backends.of(device).saves == "packages" and _has_compiler()
+    ):
+        yield Check("compiled layer", functools.partial(_logits, device, [9], graphs="compile"), exact, _NO_GRAPHS)
     yield Check("denoising loop", functools.partial(_denoising, device), 5 * exact, either)
     if importlib.util.find_spec("neural_compressor") and backends.of(device).has_fp8:
         yield Check("FP8", functools.partial(_fp8, device), 0.3, "quant_config=False (unset QUANT_CONFIG)")

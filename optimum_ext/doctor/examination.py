@@ -12,6 +12,7 @@ from typing import Any
 
 from ..errors import OptimumExtError
 from ..io import files
+from ..io.gaudi_environment import is_intels_torch
 from ..parallel import launch
 
 FORMAT_VERSION = 1
@@ -29,7 +30,7 @@ _PACKAGES = (
     "peft",
     "optimum-habana",
 )
-_GAUDI_TORCH = {"1.22": "2.7", "1.23": "2.9", "1.24.0": "2.10", "1.24.1": "2.11"}
+_GAUDI_TORCH = {"1.22": "2.7", "1.23": "2.9", "1.24.0": "2.10", "1.24.1": "2.11", "1.24.2": "2.13"}
 
 
 def _versions() -> dict[str, str]:
@@ -51,7 +52,7 @@ def misfits(versions: dict[str, str], lazy: bool) -> list[str]:
     notes = {
         f"Gaudi software {gaudi} is built for torch {needed}, not {torch}.": needed
         and not torch.startswith(f"{needed}."),
-        "Lazy mode needs Intel's build of torch.": gaudi and lazy and not any(tag in torch for tag in ("+git", "+hpu")),
+        "Lazy mode needs Intel's build of torch.": gaudi and lazy and not is_intels_torch(torch),
         "PT_HPU_LAZY_MODE is set, but Gaudi's software is not installed.": lazy and not gaudi,
         "Gaudi needs Intel's fork of DeepSpeed.": gaudi and "+hpu" not in versions.get("deepspeed", "+hpu"),
         "transformers 4.55 or newer is needed.": release("transformers") < (4, 55),
@@ -93,6 +94,8 @@ def run(device: str, json_path: str | None) -> int:
     failed = sum(row["verdict"] != "pass" for row in report["checks"]) + ("failure" in report)
     report["passed"] = not failed
     say(f"\n{failed} failed." if failed else f"\nAll {len(report['checks'])} checks passed.")
+    for note in notes:  # the first lines have scrolled away by now
+        say(f"note: {note}")
     if first and json_path == "-":
         print(json.dumps(report, indent=2))
     elif first and json_path:

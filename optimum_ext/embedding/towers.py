@@ -31,6 +31,13 @@ def forward(tower: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 
 class Encoder(Runtime):
+    def __init__(self, model: nn.Module, options: RunOptions) -> None:
+        super().__init__(model, options)
+        tower = models.tower_of(model)
+        assert tower is not None
+        self.causal = tower.causal
+        self.graphs.compile_by_layer(tower.layers)
+
     def __call__(self, inputs: dict[str, Any]) -> Any:
         if self.bucketed and not self.training(*inputs.values()):
             try:
@@ -40,11 +47,6 @@ class Encoder(Runtime):
             except Uncovered as reason:
                 self.note_slow_path(f"{reason}, so it runs without graphs")
         return record.stock(self.model, "forward")(**trees.moved(inputs, self.device))
-
-    @property
-    def causal(self) -> bool:
-        tower = models.tower_of(self.model)
-        return tower is not None and tower.causal
 
     def encode(self, inputs: dict[str, Any]) -> Any:
         if "attention_mask" in inputs:

@@ -143,7 +143,6 @@ class Engine:
         ready = scheduler.ready_to_sample()
         if on_device := [request for request in ready if request.group.host_sampler is None]:
             self.sampler.sample(on_device, shapes)
-            self.graphs.backend.step()
         if on_host := [request for request in ready if request.group.host_sampler]:
             self._sample_on_host(on_host, shapes)
         if not on_device or self._read_is_due():
@@ -177,7 +176,6 @@ class Engine:
                 self.runner.copy_block(*chunk.copy)
             if is_last and request.group.host_sampler is None:
                 self.sampler.start(request)
-            self.graphs.backend.step()
             self.runner.run_prefill(chunk, self.sampler.state, shapes, eager)
         except Exception as error:  # such as running out of memory on its image; other calls go on
             self.abort(request.group, error)

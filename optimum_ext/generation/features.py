@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..graphs.buckets import power_of_two
-from ..graphs.cache import GraphCache, State
+from ..graphs.cache import GraphCache
+from ..graphs.captured import State
 from ..models.base import SEPARATOR, Tile, Vision
 from .request import Counts
 from .scheduler import Chunk

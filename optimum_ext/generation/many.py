@@ -12,14 +12,13 @@ from transformers import PreTrainedModel
 from ..errors import InputError, OptimumExtError, Uncovered
 from ..models.base import Vision
 from ..options import check_positive
-from ..patches import record
 from . import call as calls
 from .call import Call
 from .engine import Restart
 from .generate import stock_loop
 from .habana_keywords import HabanaKeywords
 from .progress import Stream, Timer
-from .runtime import Generating
+from .runtime import Generating, runtime_of
 
 Answer = tuple[int, Tensor]
 Inputs = Mapping[str, Any]
@@ -36,13 +35,11 @@ def generate_many(
 ) -> Iterator[Answer]:
     """Without `on_error`, a bad request raises once the requests before it have been answered."""
     check_positive("batch_size", batch_size)
-    state = record.find(model)
-    if state is None or state.kind is not Generating:
-        raise OptimumExtError("generate_many needs a LLaVA-style model or a decoder that has been through optimize.")
+    runtime = runtime_of(model, "generate_many")
     if options.get("streamer") is not None:
         raise InputError("generate_many takes no streamer for all requests. Give each request its own.")
     _refuse_dicts(options)
-    return iter(_Run(Generating.of(model), requests, batch_size, options, on_error))
+    return iter(_Run(runtime, requests, batch_size, options, on_error))
 
 
 def _refuse_dicts(options: Inputs) -> None:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ..backends.base import additive
-from ..graphs.cache import GraphCache, State
+from ..graphs.cache import GraphCache
+from ..graphs.captured import State
 from ..layers.cache import SCRATCH_SLOT, ZERO_SLOT, PagedKV, Slots
 from ..models.base import Decoder
 from .blocks import BLOCK_SIZE, blocks_for
@@ -72,6 +73,7 @@ class Runner:
 
     def copy_block(self, source: int, target: int) -> None:
         self.graphs.run(copy_block, _slots_of(source), _slots_of(target), states=(self.pool,), compile=False)
+        self.graphs.backend.step()
 
     def run_prefill(self, chunk: Chunk, row_state: State, shapes: Shapes, eager: bool) -> None:
         length = shapes.chunk(chunk.stop - chunk.start)
@@ -158,6 +160,8 @@ class Runner:
         windows, rotaries = decoder.windows(), decoder.rotary(hidden, batch.positions)
         masks = {window: _mask(batch, window, hidden.dtype) for window in dict.fromkeys(windows)}
         for index, layer in enumerate(decoder.layers):
+            if index:  # so that a lazy device compiles one layer, and finds it again for the others
+                self.graphs.backend.step()
             paged = PagedKV(pool.keys[index], pool.values[index], slots, masks[windows[index]])
             hidden = decoder.run_layer(layer, hidden, rotaries[index], paged)
         return hidden

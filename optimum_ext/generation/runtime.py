@@ -6,17 +6,20 @@ from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
+from tqdm import tqdm
 from transformers import PreTrainedModel
 
 from .. import models
-from ..errors import Uncovered
+from ..errors import OptimumExtError, Uncovered, warn
 from ..graphs.cache import Key
 from ..graphs.runtime import Runtime
 from ..layers.cache import KVCache
 from ..models.base import Decoder, Vision
 from ..options import RunOptions
+from ..parallel import group as ranks
 from ..patches import provenance, record
 from . import warming
+from .blocks import blocks_for
 from .engine import Engine
 from .request import Counts, Group
 from .shapes import Shapes
@@ -29,6 +32,12 @@ def add_cache_writers(model: nn.Module) -> None:
         for attention in decoder.attentions:
             for name in ("k_cache", "v_cache"):
                 record.add_child(attention, name, KVCache(decoder.kv_heads))
+
+
+def _sample_of(weight: Tensor) -> Tensor:
+    if weight.ndim > 3:  # Gaudi reorders a convolution's weight at its first use
+        return torch.stack([weight.amin(), weight.amax()])
+    return weight.reshape(-1)[:: weight.numel() // 7 + 1]
 
 
 class Generating(Runtime):
@@ -52,6 +61,10 @@ class Generating(Runtime):
         except Uncovered as reason:
             self.halves = str(reason)
             return
+        self.graphs.compile_by_layer([*decoder.layers, *(vision.layers if vision else [])])
+        if self.backend.joins_projections and self.graphs.mode != "compile" and not self.graphs.snapshot.obstacle:
+            decoder.join_projections()
+        self.graphs.refresh()  # what was done just now is no change
         embeddings = decoder.text.get_input_embeddings().weight
         layout = (embeddings.dtype, embeddings.shape, decoder.vocab_size, len(decoder.attentions), type(vision))
         if layout != self._layout:  # what the engine's tensors are sized by
@@ -116,10 +129,15 @@ class Generating(Runtime):
             self._split_model()
         return changed
 
+    def close(self) -> None:
+        super().close()
+        if not isinstance(self.halves, str) and self.halves[0].joined:
+            self.halves[0].separate_projections()
+
     def probe(self) -> Tensor:
         """A few values of every weight. They show writes through `.data`, as when an adapter is merged."""
         weights = (weight for weight in self.model.parameters() if weight.element_size() > 1)
-        return torch.cat([weight.reshape(-1)[:: weight.numel() // 7 + 1] for weight in weights])
+        return torch.cat([_sample_of(weight) for weight in weights])
 
     @contextlib.contextmanager
     def using_engine(self) -> Iterator[Engine]:
@@ -166,6 +184,29 @@ class Generating(Runtime):
         before = self.steps
         self.run_until(lambda: self.steps > before or done())
 
+    def warm_up_for(self, max_tokens: int, max_batch_size: int) -> None:
+        try:
+            self.check()
+        except Uncovered as reason:
+            raise OptimumExtError(
+                f"There is nothing to warm up: generate takes the stock loop, because {reason}."
+            ) from None
+        with self.using_engine() as engine:
+            engine.reserve(rows=max_batch_size, blocks=blocks_for(max_tokens))
+            if not self.padded:
+                return
+            jobs = warming.for_traffic(engine, max_tokens, max_batch_size)
+            if self.graphs.mode != "off" and len(jobs) + 1 > self.options.max_graphs:  # one more looks at the weights
+                raise OptimumExtError(
+                    f"Such traffic needs {len(jobs) + 1} graphs. Pass that as max_graphs to optimize."
+                )
+            evictions = self.graphs.evictions
+            for job in tqdm(jobs, "warming up", unit="graph", disable=ranks.rank() != 0):
+                job()
+            engine.sampler.copy_log()
+            if self.graphs.evictions > evictions:
+                warn("warm_up's graphs do not all fit in max_graphs or in memory, so some will be built again.")
+
     def sizes(self) -> dict[str, int]:
         return self.built_engine.sizes() if self.built_engine else {}
 
@@ -176,6 +217,8 @@ class Generating(Runtime):
     def warm_up(self, key: Key) -> None:
         if key.function == "probe":
             self.refresh()
+        elif key.function == "layer":
+            super().warm_up(key)
         else:
             warming.build(self.engine, key)
 
@@ -185,3 +228,10 @@ class Generating(Runtime):
     def warm_up_version_1(self, key: Key) -> None:
         self.refresh()
         warming.build_for_version_1(self.engine, key)
+
+
+def runtime_of(model: nn.Module, caller: str) -> Generating:
+    state = record.find(model)
+    if state is None or state.kind is not Generating:
+        raise OptimumExtError(f"{caller} needs a vision-language model or a decoder that has been through optimize.")
+    return Generating.of(model)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..graphs.cache import GraphCache, State
+from ..graphs.cache import GraphCache
+from ..graphs.captured import State
 from .request import Request, SamplingParams
 from .shapes import Shapes
 
@@ -106,12 +107,15 @@ class Sampler:
             stops[0, [token for token in request.sampling.stop_token_ids if 0 <= token < self.vocab_size]] = True
         row = torch.tensor([request.row if request else 0])
         self.graphs.run(reset_row, row, seen, stops, states=(self.state,), compile=False)
+        self.graphs.backend.step()
 
     def sample(self, requests: list[Request], shapes: Shapes) -> None:
         """Give each one more token, which stays on the device until `read`."""
         size, drawing = shapes.rows(len(requests)), [r.sampling for r in requests if r.sampling.do_sample]
-        if drawing and self.graphs.mode == "capture" and size not in self._drawn_sizes:
-            self.warm_up(size, do_sample=True)  # both widths at once, so that no later top-k has to wait for one
+        if drawing and self.graphs.captures and size not in self._drawn_sizes:
+            self._drawn_sizes.add(size)
+            for candidates in self.widths[1:]:  # all at once, so that no later top-k has to wait for its graph
+                self.build(size, candidates)
         few = all(sampling.top_k and sampling.top_k <= _FEW // 2 for sampling in drawing)
         self._run(requests, size, 0 if not drawing else _FEW if few else self.vocab_size)
         self.unread += requests
@@ -120,14 +124,15 @@ class Sampler:
             request.num_unread += 1
             request.has_logits = False
 
-    def warm_up(self, size: int, do_sample: bool) -> None:
-        for candidates in (_FEW, self.vocab_size) if do_sample else (0,):
-            self._run([], size, candidates)
-        if do_sample:
-            self._drawn_sizes.add(size)
+    @property
+    def widths(self) -> list[int]:
+        """How many candidates a graph may sort. With none, the batch is greedy."""
+        return sorted({0, min(_FEW, self.vocab_size), self.vocab_size})
+
+    def build(self, size: int, candidates: int) -> None:
+        self._run([], size, candidates)
 
     def _run(self, requests: list[Request], size: int, candidates: int) -> None:
-        """With no `candidates` the batch is greedy."""
         padding, first = size - len(requests), len(self.unread) + 1
         settings = [request.sampling for request in requests] + [SamplingParams(1)] * padding
         batch = Rows(
@@ -147,6 +152,7 @@ class Sampler:
                 uniform=_floats([request.chance.random() for request in requests] + [0] * padding),
             )
         self.graphs.run(sample, batch, draws, candidates, states=(self.state,), compile=False)
+        self.graphs.backend.step()
 
     def forget_unread(self) -> None:
         self.unread, self.unread_steps = [], 0
@@ -157,9 +163,11 @@ class Sampler:
         self.forget_unread()
         if not requests:
             return []
-        state = self.state.tensors
-        tokens, has_nan = torch.stack([state.unread, state.has_nan.long()]).cpu()[:, 1 : len(requests) + 1].tolist()
+        tokens, has_nan = self.copy_log()[:, 1 : len(requests) + 1].tolist()
         return list(zip(requests, tokens, map(bool, has_nan), strict=True))
+
+    def copy_log(self) -> Tensor:
+        return torch.stack([self.state.tensors.unread, self.state.tensors.has_nan.long()]).cpu()
 
     def logits(self, requests: list[Request], size: int, to_host: bool) -> Tensor:
         """A copy, for a sampler on the host. Rows past the requests' are padding."""

@@ -1,6 +1,7 @@
 """Building the engine's graphs before any request needs them. All inputs are padding, so nothing else changes."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ..graphs import trees
@@ -39,11 +40,41 @@ def build_decode(engine: Engine, rows: int, context: int) -> None:
     engine.runner.decode_in_shape([], engine.sampler.state, rows, context, engine.shapes)
 
 
+def for_traffic(engine: Engine, max_tokens: int, max_batch_size: int) -> list[Callable[[], object]]:
+    """A job for each graph that requests of up to `max_tokens`, `max_batch_size` at a time, can need."""
+    shapes, features, sampling = engine.shapes, engine.features, engine.sampler
+    lengths = range(1, max_tokens + 1)
+    contexts = sorted(set(map(shapes.context, lengths)))
+    shortest: dict[int, int] = {}  # a chunk's length: the fewest tokens that are padded to it
+    for tokens in lengths:
+        taken = tokens if features and features.vision.has_spans else shapes.take(tokens)
+        shortest.setdefault(shapes.chunk(taken), taken)
+    sizes = sorted(set(map(shapes.rows, range(1, max_batch_size + 1))))
+    to_host = engine.graphs.backend.compiles_each_shape
+
+    jobs: list[Callable[[], object]] = [partial(sampling.start, None), partial(engine.runner.copy_block, 0, 0)]
+    for tile in features.vision.blank_tiles(max_tokens) if features else []:
+        assert features is not None
+        jobs += [partial(features.warm_up, tile, count) for count in engine.graphs.backend.tile_batches]
+    for length, tokens in shortest.items():
+        # After a cached prefix or a preemption, a chunk can start anywhere.
+        jobs += [
+            partial(build_prefill, engine, length, context)
+            for context in (0, *contexts)
+            if not context or context > tokens
+        ]
+    for rows in sizes:
+        jobs += [partial(build_decode, engine, rows, context) for context in contexts]
+        jobs += [partial(sampling.build, rows, candidates) for candidates in sampling.widths]
+        jobs.append(partial(sampling.logits, [], rows, to_host))
+    return jobs
+
+
 def build_for_version_1(engine: Engine, key: Key) -> None:
     """Build what now does the work of a graph from version 1, which had a cache for each batch size and length."""
     arguments, shapes = trees.zeros(key.arguments), engine.shapes
     if key.function == "encode" and engine.features:
-        for tile in engine.features.vision.blank_tiles():
+        for tile in engine.features.vision.blank_tiles(0):
             engine.features.warm_up(tile, len(arguments[0]["pixels"]))
     elif key.function == "prefill":
         length, context = len(arguments[0]["ids"]), arguments[1]
@@ -54,4 +85,4 @@ def build_for_version_1(engine: Engine, key: Key) -> None:
         rows = key.states[0][1]
         engine.reserve(rows=rows)
         build_decode(engine, shapes.rows(rows), shapes.context(arguments[0]))
-        engine.sampler.warm_up(shapes.rows(rows), do_sample=False)
+        engine.sampler.build(shapes.rows(rows), candidates=0)

@@ -1,11 +1,7 @@
 """One bounded cache of graphs, for every back end."""
 
 import contextlib
-import gc
-import hashlib
-import threading
-import types
-import weakref
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,19 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import backends
+from .. import backends, compat
 from ..options import PatchOptions
-from . import snapshot, trees
-from .packaged import PackagedGraph
+from ..parallel import group
+from ..patches import record
+from . import layers, snapshot, trees
+from .captured import CapturedGraph, State
+from .compiled import CompiledGraph, PackagedGraph, Unit
 from .trees import Form
-
-
-@dataclass(eq=False)
-class State:
-    """Device tensors that graphs update in place. `spec` is enough to allocate another like it."""
-
-    spec: tuple[Any, ...]
-    tensors: Any  # a tensor, or a named tuple of them
 
 
 @dataclass(frozen=True)
@@ -37,89 +28,8 @@ class Key:
     settings: str  # a digest of the model's
 
 
-_capturing = threading.RLock()
-
-
-@contextlib.contextmanager
-def _alone() -> Iterator[None]:
-    """Destroying any graph ends a capture that is under way, so neither a thread nor the collector may do it then."""
-    with _capturing:
-        collecting = gc.isenabled()
-        gc.disable()
-        try:
-            yield
-        finally:
-            if collecting:
-                gc.enable()
-
-
-class Buffers:
-    """A graph's own input tensors. An input that has not changed since the last call is not copied again."""
-
-    def __init__(self, examples: list[Tensor], device: torch.device) -> None:
-        self.tensors = [torch.empty(example.shape, dtype=example.dtype, device=device) for example in examples]
-        self.sources: list[Any] = [None] * len(examples)
-
-    def fill(self, inputs: list[Tensor], epoch: int) -> None:
-        for place, (buffer, source) in enumerate(zip(self.tensors, inputs, strict=True)):
-            seen, mark = self.sources[place], (epoch, snapshot.mark(source))
-            if source.is_inference() or seen is None or seen[0]() is not source or seen[1] != mark:
-                buffer.copy_(source)
-                self.sources[place] = (weakref.ref(source), mark)
-
-
-class CapturedGraph:
-    def __init__(
-        self, cache: "GraphCache", function: Callable[..., Any], form: Form, states: tuple[State, ...]
-    ) -> None:
-        self.cache, self.function, self.form, self.states = cache, function, form, states
-        self.buffers: Buffers | None = None
-        self.captured: Any = None
-
-    def __call__(self, inputs: list[Tensor], states: tuple[State, ...], device: torch.device) -> Any:
-        cache, count = self.cache, len(inputs)
-        inputs = [*inputs, *cache.snapshot.adapters.values()]
-        self.buffers = self.buffers or Buffers(inputs, cache.device)
-        self.buffers.fill(inputs, cache.epoch)
-        if self.captured is None:
-            own = self.buffers.tensors
-            with snapshot.swapped(cache.model, dict(zip(cache.snapshot.adapters, own[count:], strict=True))):
-                arguments = [*(state.tensors for state in states), *trees.join(self.form, own)]
-                with _alone():
-                    self.captured = cache.backend.capture(lambda: self.function(*arguments), cache.device, cache.shared)
-            result, self.captured.first = self.captured.first, None
-        else:
-            cache.backend.step()
-            self.captured.replay()
-            result = self.captured.outputs
-        outputs: list[Tensor] = []
-        form = trees.split(result, outputs)
-        return trees.join(form, [output.to(device, copy=True) for output in outputs])
-
-    def release(self) -> None:
-        if self.captured is not None:
-            with _alone():
-                self.captured.release()
-        self.captured = self.buffers = None
-
-
-class CompiledGraph:
-    states = ()  # they are passed at each call, so one graph serves any of the same shape
-
-    def __init__(self, cache: "GraphCache", function: Callable[..., Any], form: Form) -> None:
-        def call(*arguments: Any) -> Any:
-            return function(*arguments)
-
-        # Dynamo keeps its graphs on the code object, and gives up after a few. Each entry gets its own.
-        self.entry = types.FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
-        self.compiled, self.form, self.device = cache.backend.compile(self.entry), form, cache.device
-
-    def __call__(self, inputs: list[Tensor], states: tuple[State, ...], device: torch.device) -> Any:
-        arguments = trees.join(self.form, [tensor.to(self.device).contiguous() for tensor in inputs])
-        return trees.moved(self.compiled(*(state.tensors for state in states), *arguments), device)
-
-    def release(self) -> None:
-        torch._dynamo.eval_frame.remove_from_cache(self.entry)
+_MEMORY_SHARE = 4  # one model's captured graphs hold at most one part in this many of the device's memory
+_MOST_LAYER_VARIANTS = 1024  # layers with FP8 scales of their own are compiled one by one
 
 
 class GraphCache:
@@ -127,23 +37,50 @@ class GraphCache:
         self.model, self.device, self.mode, self.limit = model, device, mode, limit
         self.backend = backends.of(device)
         self.packaged = mode == "compile" and exportable and self.backend.saves == "packages"
-        self.graphs: OrderedDict[tuple[Any, ...], Any] = OrderedDict()
+        self.captures = mode == "capture" or (self.packaged and self.backend.captures_compiled)
+        self.max_bytes = self.backend.total_memory() // _MEMORY_SHARE if self.captures else 0
+        self.captured: OrderedDict[tuple[Key, tuple[State, ...]], CapturedGraph] = OrderedDict()
+        self.compiled: OrderedDict[Key, CompiledGraph | PackagedGraph] = OrderedDict()
         self.shared: list[Any] = []  # for the back end: what its graphs in this cache have in common
         self.built = self.replays = self.evictions = 0
+        self.on_failure: Callable[[str], None] = lambda reason: None  # told of each call that could not be captured
         self.epoch = 0  # inputs that were copied in an earlier one are copied again
-        self.snapshot = snapshot.take(model)
-        self.settings = self._digest()
+        self.variant = ""  # what else a graph depends on just now
+        self.layers: list[nn.Module] = []
+        self._units: dict[nn.Module, Unit] = {}
+        self.snapshot = snapshot.take(model, self.backend.address)
+        self.settings = self.snapshot.digest()
+        group.before_leaving(self.clear)  # NCCL hangs if its group is destroyed under a graph that holds a collective
 
     @property
     def obstacle(self) -> str | None:
         return "autocast is on" if torch.is_autocast_enabled(self.device.type) else self.snapshot.obstacle
 
-    def _digest(self) -> str:
-        return hashlib.sha256(repr(self.snapshot.settings).encode()).hexdigest()
+    @property
+    def keys(self) -> list[Key]:
+        """Of the graphs that are worth saving."""
+        return list(self.compiled) if self.mode == "compile" else [key for key, _ in self.captured]
+
+    def compile_by_layer(self, repeated: list[nn.Module]) -> None:
+        """Under `torch.compile` or Inductor, compile one of these and reuse it, and leave what is around them alone."""
+        if self.mode == "compile":
+            self.layers = repeated
+            for layer in repeated:
+                layers.install(layer)
 
     def invalidate_inputs(self) -> None:
         """A write through `.data` leaves no trace, so trust no copy that was made before now."""
         self.epoch += 1
+
+    @contextlib.contextmanager
+    def varied(self, variant: object) -> Iterator[None]:
+        """Keep the graphs of the calls inside apart from others of the same shapes."""
+        earlier = self.variant
+        try:
+            self.variant = f"{earlier} {variant}"
+            yield
+        finally:
+            self.variant = earlier
 
     @contextlib.contextmanager
     def patched_with(self, options: PatchOptions | None) -> Iterator[None]:
@@ -151,14 +88,15 @@ class GraphCache:
         if options is None:
             yield
             return
-        settings, earlier = self.settings, [(state, state.options) for state in self.snapshot.patched]
+        for layer in self.layers:
+            self._unit(layer)  # under their own options
+        earlier = [(state, state.options) for state in self.snapshot.patched]
         try:
-            self.settings = f"{settings} {options}"
             for state, _ in earlier:
                 state.options = options
-            yield
+            with self.varied(options):
+                yield
         finally:
-            self.settings = settings
             for state, own in earlier:
                 state.options = own
 
@@ -166,12 +104,13 @@ class GraphCache:
         """Look at the model again, drop the graphs that hold old weights, and say whether anything changed."""
         if self.snapshot.holds():
             return False
-        old, new = self.snapshot, snapshot.take(self.model)
+        old, new = self.snapshot, snapshot.take(self.model, self.backend.address)
         self.snapshot = new
-        if self.mode == "capture" and old.weight_marks != new.weight_marks:
-            self.drop(lambda graph: True)
+        self._units.clear()
+        if old.weight_marks != new.weight_marks:
+            self._drop_captured(lambda graph: True)
         if old.settings != new.settings:
-            self.settings = self._digest()
+            self.settings = new.digest()
             return True
         return (old.weight_marks, old.adapter_marks, old.obstacle) != (
             new.weight_marks,
@@ -179,13 +118,22 @@ class GraphCache:
             new.obstacle,
         )
 
-    def drop(self, outdated: Callable[[Any], bool]) -> None:
-        for key in [key for key, graph in self.graphs.items() if outdated(graph)]:
-            self.graphs.pop(key).release()
-            self.evictions += 1
+    def clear(self) -> None:
+        self._drop_captured(lambda graph: True)
+        while self.compiled:
+            self._evict(self.compiled)
 
     def forget(self, state: State) -> None:
-        self.drop(lambda graph: state in graph.states)
+        self._drop_captured(lambda graph: state in graph.states)
+
+    def _drop_captured(self, outdated: Callable[[CapturedGraph], bool]) -> None:
+        for place in [place for place, graph in self.captured.items() if outdated(graph)]:
+            self.captured.pop(place).release()
+            self.evictions += self.mode == "capture"
+
+    def _evict(self, graphs: OrderedDict[Any, Any]) -> None:
+        graphs.popitem(last=False)[1].release()
+        self.evictions += 1
 
     def run(
         self,
@@ -201,37 +149,90 @@ class GraphCache:
         Some functions are worth capturing but not compiling. The results are the caller's own.
         With no graph, a lazy device holds the work until the back end's next `step`.
         """
-        device = torch.device("cpu") if to_host else self.device
-        if eager or self.mode == "off" or self.obstacle or (not compile and self.mode == "compile"):
-            result = function(*(state.tensors for state in states), *trees.moved(arguments, self.device))
-            return trees.moved(result, device) if to_host else result
+        device, name = torch.device("cpu") if to_host else self.device, function.__name__
+        if not eager and self.mode != "off" and not self.obstacle:
+            if compile and self.mode == "compile":
+                function = functools.partial(self._run_compiled, function)
+            if self.captures:
+                return self._run_captured(name, function, arguments, states, device)
+        result = function(*(state.tensors for state in states), *trees.moved(arguments, self.device))
+        return trees.moved(result, device) if to_host else result
 
+    def _run_captured(
+        self, name: str, function: Callable[..., Any], arguments: Any, states: tuple[State, ...], device: torch.device
+    ) -> Any:
         inputs: list[Tensor] = []
-        key = Key(function.__name__, trees.split(arguments, inputs), tuple(s.spec for s in states), self.settings)
-        place = (key, *states) if self.mode == "capture" else (key,)
-        graph = self.graphs.get(place)
-        if graph is not None:
-            self.graphs.move_to_end(place)
+        key = Key(name, trees.split(arguments, inputs), tuple(s.spec for s in states), self.settings + self.variant)
+        if graph := self.captured.get((key, states)):
+            self.captured.move_to_end((key, states))
+            self.replays += graph.failure is None
+            result = graph(inputs, device)
+        else:
+            while len(self.captured) >= self.limit:
+                self._evict(self.captured)
+            graph = CapturedGraph(self, function, key.arguments, states)
+            result = graph(inputs, device)
+            self.captured[key, states] = graph
+            self.built += self.mode == "capture" and graph.failure is None
+            while len(self.captured) > 1 and sum(one.bytes for one in self.captured.values()) > self.max_bytes:
+                self._evict(self.captured)
+        if graph.failure:
+            self.on_failure(f"{name} could not be captured ({graph.failure}), so it runs without graphs")
+        return result
+
+    def _run_compiled(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        if not self.layers:
+            return self._run_unit(self.model, function.__name__, lambda _, *own: function(*own), arguments)
+        records = [record.record_of(layer) for layer in self.layers]
+        try:
+            for state in records:
+                state.compiler = self._run_layer
+            with contextlib.nullcontext() if self.packaged else compat.recompile_limit(_MOST_LAYER_VARIANTS):
+                return function(*arguments)
+        finally:
+            for state in records:
+                state.compiler = None
+
+    def _run_layer(self, layer: nn.Module, *arguments: Any) -> Any:
+        return self._run_unit(layer, "layer", layers.run_layer, arguments)
+
+    def warm_up_layer(self, key: Key) -> None:
+        for layer in self.layers:
+            if self._unit(layer).digest + self.variant == key.settings:
+                self._run_layer(layer, *trees.moved(trees.zeros(key.arguments), self.device))
+                return
+
+    def _unit(self, module: nn.Module) -> Unit:
+        if module not in self._units:
+            # Only stock's own cache asks a layer for its index.
+            own = module is self.model
+            taken = self.snapshot if own else snapshot.take(module, self.backend.address, ignored=("layer_idx",))
+            self._units[module] = Unit(module, taken)
+        return self._units[module]
+
+    def _run_unit(self, module: nn.Module, name: str, function: Callable[..., Any], arguments: Any) -> Any:
+        inputs: list[Tensor] = []
+        unit = self._unit(module)
+        key = Key(name, trees.split(arguments, inputs), (), unit.digest + self.variant)
+        inputs = [tensor.contiguous() for tensor in inputs]
+        if graph := self.compiled.get(key):
+            self.compiled.move_to_end(key)
             self.replays += 1
-            return graph(inputs, states, device)
-        self._make_room()
-        graph = self._new(function, key, states)
-        result = graph(inputs, states, device)
-        self.add(place, graph)
+            return graph(unit, inputs)
+        new = (
+            PackagedGraph(function, key.arguments)
+            if self.packaged
+            else CompiledGraph(self.backend, function, key.arguments)
+        )
+        result = new(unit, inputs)
+        self.add(key, new)
         self.built += 1
         return result
 
-    def _make_room(self) -> None:
-        while len(self.graphs) >= self.limit:
-            self.graphs.popitem(last=False)[1].release()
-            self.evictions += 1
-
-    def add(self, place: tuple[Any, ...], graph: Any) -> None:
-        if place not in self.graphs:
-            self._make_room()
-            self.graphs[place] = graph
-
-    def _new(self, function: Callable[..., Any], key: Key, states: tuple[State, ...]) -> Any:
-        if self.mode == "capture":
-            return CapturedGraph(self, function, key.arguments, states)
-        return (PackagedGraph if self.packaged else CompiledGraph)(self, function, key.arguments)
+    def add(self, key: Key, graph: CompiledGraph | PackagedGraph) -> None:
+        if key in self.compiled:
+            return
+        while len(self.compiled) >= self.limit:
+            self._drop_captured(lambda graph: True)  # they may launch its kernels
+            self._evict(self.compiled)
+        self.compiled[key] = graph

@@ -48,6 +48,7 @@ class Runtime:
         self.lock = FairLock()
         self.fast_calls = 0
         self.stock_calls: Counter[str] = Counter()
+        self.graphs.on_failure = self.note_slow_path
 
     @classmethod
     def attach(cls, model: nn.Module, options: RunOptions) -> None:
@@ -82,15 +83,22 @@ class Runtime:
         return changed
 
     def clear(self) -> None:
-        self.graphs.drop(lambda graph: True)
+        self.graphs.clear()
+
+    def close(self) -> None:
+        """Called when the model is unpatched, or gets another runtime."""
+        self.clear()
 
     def warm_up(self, key: Key) -> None:
         """Build the graph for `key` from inputs that are all zero."""
-        self.graphs.run(getattr(self, key.function), *trees.zeros(key.arguments))
+        if key.function != "layer":
+            self.graphs.run(getattr(self, key.function), *trees.zeros(key.arguments))
+        else:
+            self.graphs.warm_up_layer(key)
 
     def fits_version_1(self, key: Key) -> bool:
         """Whether a graph that was saved in version 1 of the format still serves."""
-        return key.settings == self.graphs.settings
+        return not self.graphs.layers and key.settings == self.graphs.snapshot.digest(as_in_version_1=True)
 
     def warm_up_version_1(self, key: Key) -> None:
         """Build what takes the place of one that does not."""

@@ -13,7 +13,7 @@ from ..parallel import group
 from ..patches import record
 from . import manifest
 from .cache import Key
-from .packaged import PackagedGraph
+from .compiled import PackagedGraph
 from .runtime import Runtime
 
 _LIBRARIES = ("optimum-ext", "torch", "transformers", "diffusers", "habana-torch-plugin")
@@ -82,7 +82,7 @@ def save(target: Any, folder: Path) -> None:
     manifest.check_writable(folder)
     recipes = {}
     if first.backend.saves == "recipes":
-        first.backend.synchronize()
+        first.backend.flush_recipes()
         if first.options.ranks > 1:
             group.barrier()  # ranks share the cache, and all must have finished writing to it
         cache = first.backend.recipe_cache()
@@ -91,9 +91,9 @@ def save(target: Any, folder: Path) -> None:
     graphs: list[dict[str, Any]] = []
     for name, runtime in runtimes.items():
         with runtime.lock:
-            for (key, *_), graph in runtime.graphs.graphs.items():
+            for key in runtime.graphs.keys:
                 graphs.append({"module": name, "key": dataclasses.asdict(key)})
-                if isinstance(graph, PackagedGraph):
+                if isinstance(graph := runtime.graphs.compiled.get(key), PackagedGraph):
                     graphs[-1] |= {"file": manifest.store(graph.path, folder), "result": graph.result}
     if not graphs and not recipes:
         raise OptimumExtError("There are no graphs to save. Run the model first.")
@@ -136,11 +136,14 @@ def load(target: Any, folder: Path) -> None:
         with runtime.exclusive():
             if key in outdated:
                 runtime.warm_up_version_1(key)
-            elif "file" in entry:
-                graph = PackagedGraph(runtime.graphs, None, key.arguments, _tuples(entry["result"]))
+                continue
+            if version == 1:
+                key = dataclasses.replace(key, settings=runtime.graphs.settings)
+            if "file" in entry:
+                graph = PackagedGraph(None, key.arguments, _tuples(entry["result"]))
                 shutil.copyfile(folder / entry["file"], graph.path)
-                runtime.graphs.add((key,), graph)
-            elif key.settings == runtime.graphs.settings:
+                runtime.graphs.add(key, graph)
+            elif key.function == "layer" or key.settings == runtime.graphs.settings:
                 runtime.warm_up(key)
 
 

@@ -1,10 +1,11 @@
 """Everything about a model that a graph freezes, read again before each call so that changes are noticed."""
 
 import contextlib
+import hashlib
 import itertools
 import numbers
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,8 @@ from ..patches import provenance, record
 
 _PLAIN = frozenset([bool, int, str, type(None)])
 _PRIVATE_SETTINGS = ("_active_adapter", "_disable_adapters", "_chunk_size")
+# Gaudi's lazy bridge adds these to modules, some during their first forward.
+_BRIDGES_ATTRIBUTES = ("custom_name", "names_hook", "checked_parameters")
 _ADAPTER = "lora_"
 _CONFIG_SETTINGS = ("sliding_window", "vision_feature_layer", "vision_feature_select_strategy", "output_hidden_states")
 _TABLES = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
@@ -28,6 +31,7 @@ class Snapshot:
     obstacle: str | None  # why no graph can stand in for this model just now
     patched: list[record.Record]  # of the layers that have attention options
     classes: list[type]
+    address: Callable[[Tensor], int]
     containers: list[Any]  # live views of every dict and list that the above came from
 
     def __post_init__(self) -> None:
@@ -38,7 +42,13 @@ class Snapshot:
         return list(itertools.chain(*self.containers, *map(provenance.entry_points, self.classes)))
 
     def _marks(self) -> list[tuple[Any, ...]]:
-        return [tuple(map(mark, group.values())) for group in (self.weights, self.adapters)]
+        return [tuple([mark(one, self.address) for one in group.values()]) for group in (self.weights, self.adapters)]
+
+    def digest(self, as_in_version_1: bool = False) -> str:
+        text = repr(self.settings)
+        if as_in_version_1:  # which had no automatic choice
+            text = text.replace("flash_attention_recompute=None", "flash_attention_recompute=False")
+        return hashlib.sha256(text.encode()).hexdigest()
 
     def holds(self) -> bool:
         """Whether nothing has been touched. It is several times quicker than taking another."""
@@ -47,9 +57,9 @@ class Snapshot:
         return same and self._marks() == [self.weight_marks, self.adapter_marks]
 
 
-def mark(tensor: Tensor) -> tuple[int, int, int]:
+def mark(tensor: Tensor, address: Callable[[Tensor], int]) -> tuple[int, int, int]:
     """Changes when a tensor is replaced or written. Writes through `.data` or in inference mode leave no trace."""
-    return id(tensor), tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
+    return id(tensor), address(tensor), 0 if tensor.is_inference() else tensor._version
 
 
 def _frozen(value: Any, containers: list[Any]) -> Any:
@@ -73,10 +83,14 @@ def _obstacle(module: nn.Module, attributes: dict[str, Any]) -> str | None:
         return f"has the custom processor {type(processor).__name__}"
     if type(processor).__name__.startswith("Sliced") or (attributes.get("s1") and attributes.get("b1")):
         return "uses attention slicing or FreeU, which write into views"
+    if attributes.get("padding_mode") == "circular":
+        return "has circular padding, which writes into views"
     return provenance.foreign_code(module)
 
 
-def take(model: nn.Module) -> Snapshot:
+def take(model: nn.Module, address: Callable[[Tensor], int], ignored: tuple[str, ...] = ()) -> Snapshot:
+    """Attributes among `ignored` are left out of the settings."""
+    ignored = (*ignored, *_BRIDGES_ATTRIBUTES)
     settings: list[Any] = []
     containers: list[Any] = [table.values() for table in compat.GLOBAL_HOOKS]
     records: list[record.Record] = []
@@ -102,28 +116,37 @@ def take(model: nn.Module) -> Snapshot:
             containers.append(config.values())
             own = [config.get(name) for name in _CONFIG_SETTINGS]
         else:
-            own = [value for name, value in attributes.items() if name[0] != "_" or name in _PRIVATE_SETTINGS]
+            public = [name for name in attributes if name[0] != "_" or name in _PRIVATE_SETTINGS]
+            own = [attributes[name] for name in public if name not in ignored]
         settings.append((path, type(module).__name__, tuple([_frozen(value, containers) for value in own])))
         if patched := attributes.get(record.ATTRIBUTE):
             containers.append(vars(patched).values())
             settings.append(patched.options)
             records += [patched] if patched.options else []
     classes = list(dict.fromkeys(map(type, model.modules())))
-    return Snapshot(tuple(settings), weights, adapters, obstacle, records, classes, containers)
+    return Snapshot(tuple(settings), weights, adapters, obstacle, records, classes, address, containers)
+
+
+Slot = tuple[dict[str, Any], str]  # where a module keeps a weight
+
+
+def slots(model: nn.Module, paths: Iterable[str]) -> list[Slot]:
+    found: list[Slot] = []
+    for path in paths:
+        parent, _, name = path.rpartition(".")
+        owner = model.get_submodule(parent)
+        found.append((owner._parameters if name in owner._parameters else owner._buffers, name))
+    return found
 
 
 @contextlib.contextmanager
-def swapped(model: nn.Module, weights: dict[str, Tensor]) -> Iterator[None]:
-    """Let `model` compute with other tensors in place of the named weights."""
-    earlier = []
+def swapped(places: list[Slot], weights: Iterable[Tensor]) -> Iterator[None]:
+    """Let a model compute with other tensors in place of some weights."""
+    earlier = [table[name] for table, name in places]
     try:
-        for path, tensor in weights.items():
-            parent, _, name = path.rpartition(".")
-            owner = model.get_submodule(parent)
-            table: dict[str, Any] = owner._parameters if name in owner._parameters else owner._buffers
-            earlier.append((table, name, table[name]))
+        for (table, name), tensor in zip(places, weights, strict=True):
             table[name] = tensor
         yield
     finally:
-        for table, name, tensor in earlier:
+        for (table, name), tensor in zip(places, earlier, strict=True):
             table[name] = tensor

@@ -68,10 +68,15 @@ def zeros(form: Form) -> Any:
     return build(form, lambda leaf: torch.zeros(leaf[1], dtype=getattr(torch, leaf[2])))
 
 
+def is_copied_at_once(source: Tensor) -> bool:
+    """Whether a copy to a device need not be waited for: ordinary host memory is staged before the call returns."""
+    return source.is_cpu and not source.is_pinned()
+
+
 def moved(tree: Any, device: torch.device) -> Any:
     """`tree` with its tensors on `device`. Objects of other kinds pass through."""
     if isinstance(tree, Tensor):
-        return tree.to(device)
+        return tree.to(device, non_blocking=is_copied_at_once(tree))
     if type(tree) in (tuple, list):
         return type(tree)([moved(item, device) for item in tree])
     if isinstance(tree, tuple) and type(tree).__module__.startswith(_OWN_HOME):

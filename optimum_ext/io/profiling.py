@@ -1,12 +1,17 @@
 """The `--profiling_steps` flags."""
 
 import contextlib
+import os
+import socket
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from torch import profiler
+
+from . import files
 
 
 @contextlib.contextmanager
@@ -16,5 +21,12 @@ def trace(folder: Path, skipped: int, steps: int) -> Iterator[Any]:
         yield SimpleNamespace(step=lambda: None)
         return
     schedule = profiler.schedule(wait=0, warmup=skipped, active=steps, repeat=1)
-    with profiler.profile(schedule=schedule, on_trace_ready=profiler.tensorboard_trace_handler(str(folder))) as running:
+
+    def write(finished: profiler.profile) -> None:
+        # Not torch's own handler: it passes an argument that the profiler of Gaudi's bridge does not take.
+        name = f"{socket.gethostname()}_{os.getpid()}.{time.time_ns()}.pt.trace.json"
+        assert finished.profiler is not None
+        finished.profiler.export_chrome_trace(str(files.make_folder(folder) / name))
+
+    with profiler.profile(schedule=schedule, on_trace_ready=write) as running:
         yield running

@@ -1,6 +1,6 @@
 """One layer's share of the KV pool: [slots, key heads, head size] for keys, and the same for values."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -55,6 +55,7 @@ class PagedKV(NamedTuple):
 
     def update(self, attention: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Store [rows, heads, tokens, head size] keys and values, and return those of the whole context."""
-        k = attention.get_submodule("k_cache")(self.keys, k.transpose(1, 2), self.slots)
-        v = attention.get_submodule("v_cache")(self.values, v.transpose(1, 2), self.slots)
+        writers: dict[str, Any] = attention._modules
+        k = writers["k_cache"].forward(self.keys, k.transpose(1, 2), self.slots)
+        v = writers["v_cache"].forward(self.values, v.transpose(1, 2), self.slots)
         return k.transpose(1, 2), v.transpose(1, 2)

@@ -49,6 +49,12 @@ def denoiser_of(module: nn.Module) -> Denoiser:
     return _DENOISERS[origin(module)](module)
 
 
+def pipeline_family(class_name: str) -> str | None:
+    """The key in `PIPELINES` of a class that makes an image from text, and perhaps from another image."""
+    endings = [f"{control}{task}Pipeline" for control in ("", "ControlNet") for task in ("", "Img2Img", "Inpaint")]
+    return next((start for start in PIPELINES if class_name in [start + ending for ending in endings]), None)
+
+
 def vision_of(model: nn.Module) -> Vision | None:
     body = getattr(model, "model", model)
     kind = _VISIONS.get(origin(body))

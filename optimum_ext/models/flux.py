@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..layers.attention import attend, split_heads
 from ..patches.record import stock
@@ -53,9 +53,15 @@ def attention(
     return self.to_out[1](self.to_out[0](output[:, length:])), self.to_add_out(output[:, :length])
 
 
+class Flux(Denoiser):
+    @property
+    def layers(self) -> list[nn.Module]:
+        return [*self.module.transformer_blocks, *self.module.single_transformer_blocks]
+
+
 FAMILY = Family(
     names=("Flux",),
     rules={"FluxAttention": Rule(attention, obstacle=obstacle)},
-    denoisers={"FluxTransformer2DModel": Denoiser},
+    denoisers={"FluxTransformer2DModel": Flux},
     pipelines={"Flux": Pipeline()},
 )

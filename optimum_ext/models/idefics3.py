@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from .. import compat
@@ -22,6 +22,10 @@ class Idefics3(Vision):
     def text(self) -> PreTrainedModel:
         return self.body.text_model
 
+    @property
+    def layers(self) -> list[nn.Module]:
+        return list(self.body.vision_model.encoder.layers)
+
     def plan(self, inputs: Mapping[str, Any]) -> list[Image]:
         tiles = inputs["pixel_values"].flatten(0, 1)
         size = self.config.vision_config.image_size
@@ -35,7 +39,7 @@ class Idefics3(Vision):
             Image.whole(self._tile(pixels, mask)) for pixels, mask in zip(tiles, masks, strict=True) if pixels.any()
         ]
 
-    def blank_tiles(self) -> list[Tile]:
+    def blank_tiles(self, max_tokens: int) -> list[Tile]:
         tower = self.config.vision_config
         pixels = torch.zeros(tower.num_channels, tower.image_size, tower.image_size)
         padded = torch.ones_like(pixels[0], dtype=torch.bool)

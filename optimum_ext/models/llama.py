@@ -2,17 +2,20 @@
 
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from .. import compat
+from .. import backends, compat
+from ..layers import joined
 from ..layers.attention import attend, kernel_backend, split_heads
 from ..layers.cache import PagedKV
+from ..patches import origin
 from ..patches.record import stock
 from ..patches.rule import Rule, Shard, foreign_masks
 from .base import Decoder, Family
+from .base.decoder import Rotary
 
 if TYPE_CHECKING:
-    from transformers.models.llama.modeling_llama import LlamaAttention, LlamaRMSNorm
+    from transformers.models.llama.modeling_llama import LlamaAttention, LlamaDecoderLayer, LlamaRMSNorm
 
 
 def attention(
@@ -23,13 +26,15 @@ def attention(
     paged: PagedKV | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """`paged` comes from the engine, through the stock layer, and supplies the cache and the mask."""
+    """`paged` comes from the engine, through the stock layer, with the cache, the mask, and ready rotary tables."""
     if paged is None and foreign_masks(self):
         return stock(self, "forward")(hidden_states, position_embeddings, attention_mask, **kwargs)
     q, k, v = (split_heads(part(hidden_states), self.head_dim) for part in (self.q_proj, self.k_proj, self.v_proj))
     if "q_norm" in self._modules:
         q, k = self.q_norm(q), self.k_norm(k)
-    q, k = kernel_backend(self, q).rotary(q, k, *position_embeddings)
+    backend = kernel_backend(self, q)
+    tables = backend.rotary_tables(*position_embeddings) if paged is None else position_embeddings
+    q, k = backend.rotate(q, *tables), backend.rotate(k, *tables)
     if paged is not None:
         k, v = paged.update(self, k, v)
         output, weights = attend(self, q, k, v, paged.mask, causal=True, scale=self.scaling, plain_mask=True)
@@ -56,6 +61,58 @@ def norm(self: "LlamaRMSNorm", hidden_states: Tensor) -> Tensor:
     return kernel_backend(self, weight).rms_norm(hidden_states, weight, self.variance_epsilon)
 
 
+class JoinedLayer:
+    """A plain layer in the fewest ops: two joined products, and one rotation for queries and keys."""
+
+    def __init__(self, layer: "LlamaDecoderLayer") -> None:
+        self.attention, mlp = layer.self_attn, layer.mlp
+        self.qkv, self.output, self.gate_up, self.down = (joined.join(*group) for group in self.groups(layer))
+        self.norms = [
+            (one.weight, one.variance_epsilon) for one in (layer.input_layernorm, layer.post_attention_layernorm)
+        ]
+        self.activation = mlp.act_fn.forward
+        self.head_size = self.attention.head_dim
+        self.heads = len(self.attention.q_proj.weight) // self.head_size
+        self.kv_heads = len(self.attention.k_proj.weight) // self.head_size
+        self.backend = backends.of(self.qkv.weight.device)
+
+    @staticmethod
+    def groups(layer: "LlamaDecoderLayer") -> list[tuple[nn.Linear, ...]]:
+        own, mlp = layer.self_attn, layer.mlp
+        return [(own.q_proj, own.k_proj, own.v_proj), (own.o_proj,), (mlp.gate_proj, mlp.up_proj), (mlp.down_proj,)]
+
+    @classmethod
+    def fits(cls, layer: "LlamaDecoderLayer") -> bool:
+        kinds = {"": "DecoderLayer", "mlp": "MLP", "input_layernorm": "RMSNorm", "post_attention_layernorm": "RMSNorm"}
+        family = origin(layer.self_attn).removesuffix("Attention")
+        if any(origin(layer.get_submodule(path)) != family + kind for path, kind in kinds.items()):
+            return False
+        return "q_norm" not in layer.self_attn._modules and all(joined.is_plain(*group) for group in cls.groups(layer))
+
+    def __call__(self, hidden: Tensor, rotary: Rotary, paged: PagedKV) -> Tensor:
+        backend, rotated = self.backend, self.heads + self.kv_heads
+        qkv = backend.linear(backend.rms_norm(hidden, *self.norms[0]), *self.qkv)
+        qk, v = split_heads(qkv, self.head_size).split_with_sizes([rotated, self.kv_heads], 1)
+        q, k = backend.rotate(qk, *rotary).split_with_sizes([self.heads, self.kv_heads], 1)
+        k, v = paged.update(self.attention, k, v)
+        output, _ = attend(
+            self.attention, q, k, v, paged.mask, causal=True, scale=self.attention.scaling, plain_mask=True
+        )
+        hidden = hidden + backend.linear(output, *self.output)
+        gate, up = backend.linear(backend.rms_norm(hidden, *self.norms[1]), *self.gate_up).chunk(2, -1)
+        return hidden + backend.linear(self.activation(gate) * up, *self.down)
+
+
+class Llama(Decoder):
+    def join_projections(self) -> None:
+        self.joined = {layer: JoinedLayer(layer) for layer in self.layers if JoinedLayer.fits(layer)}
+
+    def separate_projections(self) -> None:
+        for layer in filter(JoinedLayer.fits, self.layers):
+            for group in JoinedLayer.groups(layer)[::2]:
+                joined.separate(*group)
+
+
 ATTENTION = Rule(attention, obstacle=foreign_masks)
 NORM = Rule(norm, attention=False)
 ATTENTION_SHARD = Shard(
@@ -78,4 +135,4 @@ def family(name: str, decoder: type[Decoder]) -> Family:
     )
 
 
-FAMILY = family("Llama", Decoder)
+FAMILY = family("Llama", Llama)

@@ -23,6 +23,10 @@ class Llava(Vision):
         self.tower = tower
 
     @property
+    def layers(self) -> list[nn.Module]:
+        return self.tower.layers
+
+    @property
     def side(self) -> int:
         """Of a tile, in patches."""
         return self.config.vision_config.image_size // self.config.vision_config.patch_size
@@ -47,7 +51,7 @@ class Llava(Vision):
     def plan(self, inputs: Mapping[str, Any]) -> list[Image]:
         return [Image.whole(self.tile(pixels)) for pixels in inputs["pixel_values"]]
 
-    def blank_tiles(self) -> list[Tile]:
+    def blank_tiles(self, max_tokens: int) -> list[Tile]:
         tower = self.config.vision_config
         return [self.tile(torch.zeros(tower.num_channels, tower.image_size, tower.image_size))]
 

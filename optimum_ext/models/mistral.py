@@ -1,10 +1,9 @@
 """Mistral: Llama with one sliding window for all layers."""
 
 from . import llama
-from .base import Decoder
 
 
-class Mistral(Decoder):
+class Mistral(llama.Llama):
     def windows(self) -> list[int | None]:
         return [self.text.config.sliding_window] * len(self.layers)
 

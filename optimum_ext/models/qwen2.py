@@ -1,10 +1,9 @@
 """Qwen2: Llama with a sliding window in some layers."""
 
 from . import llama
-from .base import Decoder
 
 
-class Qwen2(Decoder):
+class Qwen2(llama.Llama):
     def windows(self) -> list[int | None]:
         return [layer.self_attn.sliding_window for layer in self.text.layers]
 

@@ -5,6 +5,8 @@ import datetime
 import functools
 import os
 import time
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from .. import backends
 from ..errors import require
 
 _TIMEOUT = datetime.timedelta(minutes=30)  # a rank that died must not leave the others waiting for ever
+_before_leaving: list[weakref.WeakMethod[Callable[[], None]]] = []
 
 
 def size() -> int:
@@ -39,7 +42,15 @@ def join(device: torch.device) -> None:
         atexit.register(_leave)
 
 
+def before_leaving(method: Callable[[], None]) -> None:
+    """Have a bound method called before the group is destroyed, if its object is still alive."""
+    _before_leaving[:] = [*(other for other in _before_leaving if other() is not None), weakref.WeakMethod(method)]
+
+
 def _leave() -> None:
+    for reference in _before_leaving:
+        if method := reference():
+            method()
     time.sleep(0.2)  # gloo's threads abort the process if they still need the interpreter when it ends
     _on_host.cache_clear()
     if dist.is_initialized():

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -24,7 +25,13 @@ SHARDING_ENVIRONMENT = {
     "DEEPSPEED_USE_HABANA_FRAMEWORKS_DETERMINISTIC_API": "1",
 }
 FP8_ENVIRONMENT = {"PT_HPU_WEIGHT_SHARING": "0"}
-_FORWARDED = ("PT_", "QUANT_CONFIG", "HABANA_VISIBLE", "CUDA_VISIBLE", "ASCEND_RT_VISIBLE", "HCCL_", "HF_HOME")
+_FORWARDED = (
+    *("PT_", "QUANT_CONFIG", "HABANA_VISIBLE", "CUDA_VISIBLE", "ASCEND_RT_VISIBLE"),
+    *("GLOO_", "NCCL_", "HCCL_"),
+    *("HF_HOME", "HF_HUB_", "HF_ENDPOINT", "HF_DATASETS_", "TRANSFORMERS_OFFLINE"),
+)
+# What is forwarded travels on a command line, which every user of a machine can read.
+_SECRET_NAME, _SECRET_VALUE = re.compile("TOKEN|SECRET|PASSWORD|_KEY"), re.compile("://[^/]*@")
 _GRACE = 5  # seconds between asking ranks to end and killing them
 
 
@@ -35,10 +42,11 @@ class Job:
     hosts: dict[str, int]  # name: ranks
     port: int
     node: int | None = 0  # which of `hosts` this machine is; None to reach them all over ssh
+    master_addr: str | None = None
 
     @property
     def master(self) -> str:
-        return next(iter(self.hosts)).rpartition("@")[2]
+        return self.master_addr or next(iter(self.hosts)).rpartition("@")[2]
 
     @property
     def local_ranks(self) -> int:
@@ -51,8 +59,22 @@ def _environment(job: Job) -> dict[str, str]:
     defaults |= FP8_ENVIRONMENT if os.environ.get("QUANT_CONFIG") else {}
     if job.launcher != "none":
         defaults["OMP_NUM_THREADS"] = str(max(1, _cores() // job.local_ranks))
-    environment = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED) or name in defaults}
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if (name.startswith(_FORWARDED) or name in defaults)
+        and not (_SECRET_NAME.search(name) or _SECRET_VALUE.search(value))
+    }
     return {**defaults, **environment, "MASTER_ADDR": job.master, "MASTER_PORT": str(job.port)}
+
+
+def find_master(host: str) -> str | None:
+    """The address behind an ssh alias, which only ssh knows. It reads its configuration, and connects to nothing."""
+    if not shutil.which("ssh"):
+        return None
+    settings = subprocess.run(["ssh", "-G", "--", host], capture_output=True, text=True).stdout
+    found = re.search(r"^hostname (\S+)$", settings, re.MULTILINE)
+    return found[1] if found else None
 
 
 def _cores() -> int:

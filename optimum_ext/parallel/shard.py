@@ -1,8 +1,10 @@
-"""Tensor parallelism: each rank keeps whole heads and a share of each MLP, in DeepSpeed's layers."""
+"""Tensor parallelism: each rank keeps whole heads, and shares of the MLPs and the output head."""
 
+import functools
 from typing import Any, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import models, patches
@@ -43,6 +45,41 @@ def apply(target: Any, device: torch.device, dtype: torch.dtype) -> None:
         state = record.record_of(module)
         state.whole = plan.obstacle(module) or _shard(module, plan, layers, dtype)
         state.sharded = state.whole is None
+    for model in patches.components(target).values():
+        _shard_head(model, layers, dtype)
+
+
+def _shard_head(model: nn.Module, layers: Any, dtype: torch.dtype) -> None:
+    """Each rank scores a share of the vocabulary. A head that is tied to the embeddings stays whole, as they do."""
+    head = getattr(model, "lm_head", None)
+    if type(head) is not nn.Linear or head.out_features < group.size():
+        return
+    if sum(weight is head.weight for _, weight in model.named_parameters(remove_duplicate=False)) > 1:
+        return
+    own = group.part(head.out_features, group.rank(), group.size())
+    rows = slice(own.start, own.stop)
+    model.lm_head = _layer(layers.LinearLayer, head.weight[rows], None if head.bias is None else head.bias[rows], dtype)
+    record.record_of(model).vocabulary_padding = (own.start, head.out_features - own.stop)
+    record.record_of(model.lm_head).sharded = True
+    restore_hooks(model)
+
+
+def restore_hooks(target: Any) -> None:
+    """The quantizer replaces the head, and may leave its hook behind."""
+    for model in patches.components(target).values():
+        if (state := record.find(model)) and state.vocabulary_padding:
+            hooks = model.get_submodule("lm_head")._forward_hooks.values()
+            if not any(getattr(hook, "func", None) is _whole_logits for hook in hooks):
+                model.get_submodule("lm_head").register_forward_hook(
+                    functools.partial(_whole_logits, state.vocabulary_padding)
+                )
+
+
+def _whole_logits(padding: tuple[int, int], head: nn.Module, inputs: Any, share: Tensor) -> Tensor:
+    """A sum of padded shares, since an all-gather needs them equal."""
+    logits = F.pad(share, padding)
+    torch.distributed.all_reduce(logits)
+    return logits
 
 
 def _linear(module: nn.Module, path: str) -> nn.Linear:

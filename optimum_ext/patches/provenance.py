@@ -23,8 +23,8 @@ _KNOWN_CODE = (
     "neural_compressor.",
     "habana_frameworks.",
 )
-# These hooks only name or collect. Any other, even a known library's, may change a result or look at one.
-_KNOWN_HOOKS = ("transformers.utils.output_capturing", "habana_frameworks.")
+# These hooks are ours, or only name or collect. Any other may change a result or look at one.
+_KNOWN_HOOKS = ("optimum_ext.", "transformers.utils.output_capturing", "habana_frameworks.")
 _ENTRY_POINTS = ("forward", "generate", "prepare_inputs_for_generation", "get_image_features")
 
 
@@ -33,6 +33,10 @@ def _home(code: Any) -> str:
     while isinstance(code, functools.partial):
         code = code.func
     return getattr(code, "__globals__", {}).get("__name__") or getattr(code, "__module__", None) or ""
+
+
+def is_ours(code: Any) -> bool:
+    return _home(code).startswith("optimum_ext.")
 
 
 def is_foreign(code: Any) -> bool:

@@ -1,8 +1,9 @@
 """What this package changed on an object, kept on that object so that it can be undone, copied and pickled."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,17 +17,20 @@ class Record:
     options: PatchOptions | None = None  # set on patched layers
     replaced: dict[str, Any] = field(default_factory=dict)  # attribute: the instance's earlier value, or None
     context: Any = None  # cross-attention keys and values, while a denoiser lends them
+    context_owners: list["Record"] = field(default_factory=list)  # on a repeated layer: those inside it that take one
+    compiler: Callable[..., Any] | None = None  # on a repeated layer, while its model runs in compiled graphs
     kind: Any = None  # the class of `runtime`
     run_options: RunOptions | None = None  # set on optimized models, like the rest
     runtime: Any = None
     sharded: bool = False
     heads: range | None = None  # those that this rank holds
+    vocabulary_padding: tuple[int, int] | None = None  # the tokens before and after this rank's share of the head
     whole: str | None = None  # why sharding left it
     quantization: Any = None
 
     def drop_runtime(self) -> None:
         if self.runtime is not None:
-            self.runtime.clear()
+            self.runtime.close()
         self.runtime = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -61,6 +65,18 @@ def override(owner: Any, name: str, function: Callable[..., Any]) -> None:
 def stock(owner: Any, name: str) -> Callable[..., Any]:
     """The method that `override` displaced."""
     return owner._optimum_ext.replaced.get(name) or functools.partial(getattr(type(owner), name), owner)
+
+
+@contextlib.contextmanager
+def lending(owners: list[Record], contexts: list[Any]) -> Iterator[None]:
+    earlier = [owner.context for owner in owners]
+    try:
+        for owner, context in zip(owners, contexts, strict=True):
+            owner.context = context
+        yield
+    finally:
+        for owner, context in zip(owners, earlier, strict=True):
+            owner.context = context
 
 
 def add_child(module: Any, name: str, child: Any) -> None:

@@ -19,6 +19,7 @@ class DeviceConfig:
     graphs: str = "auto"
     no_flash_attention: bool = False
     flash_attention_recompute: bool = False
+    no_flash_attention_recompute: bool = False
     flash_attention_fast_softmax: bool = False
     sdp_on_bf16: bool = False
 
@@ -31,7 +32,9 @@ class DeviceConfig:
             "dtype": torch.bfloat16 if self.bf16 else torch.float32,
             "graphs": mode,
             "use_flash_attention": not self.no_flash_attention,
-            "flash_attention_recompute": self.flash_attention_recompute,
+            "flash_attention_recompute": False
+            if self.no_flash_attention_recompute
+            else self.flash_attention_recompute or None,
             "flash_attention_fast_softmax": self.flash_attention_fast_softmax,
         }
 

@@ -9,7 +9,7 @@ from typing import Any
 import transformers
 from transformers import PreTrainedModel
 
-from .. import api, backends
+from .. import api, backends, compat
 from ..io import files, loading
 from ..io.images import SAMPLE_IMAGE, expand_folders, is_url, load_image
 from ..io.prompting import Prompter
@@ -64,9 +64,10 @@ def load_prompter(config: QuestionConfig) -> Prompter:
 
 def load_model(config: QuestionConfig) -> PreTrainedModel:
     # In the checkpoint's own dtype the weights stay mapped from its file, which ranks share until they have sharded.
-    return loading.pretrained(
-        transformers.AutoModelForImageTextToText, config.model_name_or_path, "auto", token=config.token
-    )
+    # It is named outright, because transformers 4 takes "auto" to mean each sub-config's, and converts to those.
+    name = config.model_name_or_path
+    stored = compat.stored_dtype(loading.pretrained(transformers.AutoConfig, name, token=config.token))
+    return loading.pretrained(transformers.AutoModelForImageTextToText, name, stored or "auto", token=config.token)
 
 
 def optimized_model(config: ImageToTextConfig, **options: Any) -> PreTrainedModel:

@@ -16,8 +16,6 @@ from ..io.images import load_image
 from ..options import SCHEDULERS
 from .device import DeviceConfig
 
-_TASKS = ("", "Img2Img", "Inpaint")
-
 
 @dataclass(frozen=True, kw_only=True)
 class PipelineConfig(DeviceConfig):
@@ -46,8 +44,7 @@ class PipelineConfig(DeviceConfig):
 def load(config: PipelineConfig, dtype: torch.dtype) -> Any:
     name = config.model_name_or_path
     saved = loading.pipeline_class(name)
-    variants = [f"{control}{task}Pipeline" for control in ("", "ControlNet") for task in _TASKS]
-    family = next((start for start in models.PIPELINES if saved in [start + end for end in variants]), None)
+    family = models.pipeline_family(saved)
     if family is None:
         raise OptimumExtError(f"{name} holds a {saved}. Supported: {', '.join(sorted(models.PIPELINES))}.")
     task = "Inpaint" if config.mask_image else "Img2Img" if config.base_image else ""

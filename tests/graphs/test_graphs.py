@@ -53,7 +53,7 @@ def test_the_least_recently_used_graph_is_evicted_and_freed(cache, device):
         cache.run(scaled, torch.ones(5), 2)
         cache.run(scaled, torch.ones(size + 1, 10 - size, 256).flatten()[: 2560 - size], 2)
         used.append(api.memory_allocated())
-    assert (len(cache.graphs), cache.built, cache.evictions) == (3, 11, 8) and max(used) <= used[1]
+    assert (len(cache.keys), cache.built, cache.evictions) == (3, 11, 8) and max(used) <= used[1]
     assert cache.run(scaled, torch.ones(2560), 2).sum() == 5120
 
 
@@ -113,15 +113,22 @@ def test_compiled_graphs_outnumber_dynamos_limit_and_are_reused():
 
 
 @pytest.mark.on("gaudi-eager")
-def test_generation_compiles_each_graph_whole_and_once():
+def test_one_layer_is_compiled_however_many_there_are():
     import simcard
 
-    stock = samples.vlm("idefics3")
-    fast = optimized(stock, "hpu")
-    with simcard.counting() as counts:
-        for seed in range(3):
-            assert_generates_as_stock(fast, stock, samples.vlm_inputs(stock, [(5 + seed, [(16, 16)])], seed))
-    assert counts["compile"] == optimum_ext.report(fast).graphs_built == 3 and counts["sdpa"] > 3 * 12
+    nodes = []
+    for depth in (2, 32):
+        stock = samples.vlm("idefics3", {"num_hidden_layers": depth}, {"num_hidden_layers": depth})
+        fast = optimized(stock, "hpu")
+        with simcard.counting() as counts:
+            for seed in range(2):
+                assert_generates_as_stock(
+                    fast, stock, samples.vlm_inputs(stock, [(5 + seed, [(16, 16)])], seed), max_new_tokens=3
+                )
+        # A vision layer, a prefill layer and a decode layer. The pool is written in place.
+        assert counts["compile"] == optimum_ext.report(fast).graphs_built == 3 and not counts["input_copied_whole"]
+        nodes.append(counts["compiled_nodes"])
+    assert nodes[0] == nodes[1] > 0
 
 
 def test_a_forgotten_graph_is_not_destroyed_during_a_capture(cache, device):

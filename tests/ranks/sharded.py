@@ -34,7 +34,7 @@ def every_family():
 
 
 def a_full_pool_with_uneven_shares():
-    stock = samples.decoder("llama", num_attention_heads=9, num_key_value_heads=3)
+    stock = samples.decoder("llama", hidden_size=54, num_attention_heads=9, num_key_value_heads=3)
     fast = optimized(stock, DEVICE, tensor_parallel=True, kv_cache_bytes=16_000)
     inputs = samples.vlm_inputs(stock, [(length, []) for length in (14, 30, 9, 15, 15, 30)])
     assert_generates_as_stock(fast, stock, inputs, max_new_tokens=30, eos_token_id=None)
@@ -87,7 +87,7 @@ def shares_and_all_reduces():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.distributed, "all_reduce", lambda *a, **k: calls.append(1) or real(*a, **k))
         fast(torch.arange(5)[None].to(DEVICE))
-    assert len(calls) == 2 * 2
+    assert len(calls) == 2 * 2 + 1 and len(fast.lm_head.weight) <= -(-samples.VOCABULARY // RANKS)
 
 
 def encoders():
@@ -133,7 +133,13 @@ def deepspeeds_own_sharding():
             through_deepspeed(copy.deepcopy(stock))
 
 
-for check in (language_models, a_full_pool_with_uneven_shares, shares_and_all_reduces, encoders, unet):
+if os.environ.get("PT_HPU_LAZY_MODE") == "0":  # where each shape is compiled, one model must do
+    stock, inputs, _ = FAMILIES["llava_next"].case()
+    assert_generates_as_stock(sharded(stock), stock, inputs, max_new_tokens=4)
+    checks = [unet]
+else:
+    checks = (language_models, a_full_pool_with_uneven_shares, shares_and_all_reduces, encoders, unet)
+for check in checks:
     check()
 if RANKS == 2 and DEVICE == "cpu":
     every_family()

@@ -1,11 +1,14 @@
 """The seam between a text decoder and the generation engine."""
 
+from collections.abc import Callable
+
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ...layers.attention import kernel_backend
 from ...layers.cache import PagedKV
 
-Rotary = tuple[Tensor, Tensor]  # cosines and sines
+Rotary = tuple[Tensor, ...]  # cosines and sines, as a back end's `rotary_tables` gives them
 
 
 class Decoder:
@@ -16,6 +19,7 @@ class Decoder:
     def __init__(self, model: PreTrainedModel, text: PreTrainedModel) -> None:
         """`model` holds the output head, and `text` the layers."""
         self.model, self.text = model, text
+        self.joined: dict[nn.Module, Callable[[Tensor, Rotary, PagedKV], Tensor]] = {}  # quicker forms of some layers
 
     @property
     def layers(self) -> list[nn.Module]:
@@ -54,11 +58,21 @@ class Decoder:
 
     def rotary(self, hidden: Tensor, positions: Tensor) -> list[Rotary]:
         """Each layer's tables for [axes, rows, tokens] positions, which need not be the tokens' places in the cache."""
-        return [self.text.rotary_emb(hidden, positions[0])] * len(self.layers)
+        return [self.tables(*self.text.rotary_emb(hidden, positions[0]))] * len(self.layers)
 
-    @staticmethod
-    def run_layer(layer: nn.Module, hidden: Tensor, rotary: Rotary, paged: PagedKV) -> Tensor:
+    def tables(self, cos: Tensor, sin: Tensor) -> Rotary:
+        return kernel_backend(self.text.layers[0].self_attn, cos).rotary_tables(cos, sin)
+
+    def join_projections(self) -> None:
+        """Fill `joined`, if the family has such a form. It is asked again whenever the model has changed."""
+
+    def separate_projections(self) -> None:
+        """Give each weight its own memory again."""
+
+    def run_layer(self, layer: nn.Module, hidden: Tensor, rotary: Rotary, paged: PagedKV) -> Tensor:
         """The stock layer hands `paged` on to its patched attention."""
+        if layer in self.joined:
+            return self.joined[layer](hidden, rotary, paged)
         return layer(hidden, position_embeddings=rotary, paged=paged)
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -19,6 +19,11 @@ class Denoiser:
     def __init__(self, module: "ModelMixin") -> None:
         self.module = module
 
+    @property
+    def layers(self) -> list[nn.Module]:
+        """Its repeated blocks, of which one is compiled. With none, it is compiled whole."""
+        return []
+
     def cross_attentions(self) -> list[nn.Module]:
         """The layers whose keys and values depend on the prompt alone."""
         return []

@@ -68,6 +68,11 @@ class Vision:
         return self.body.language_model
 
     @property
+    def layers(self) -> list[nn.Module]:
+        """The tower's repeated layers."""
+        raise NotImplementedError
+
+    @property
     def image_token_id(self) -> int:
         return self.config.image_token_id
 
@@ -84,8 +89,8 @@ class Vision:
         """From the stacked inputs of some tiles to [tiles, tokens, hidden size]. Runs in a graph."""
         raise NotImplementedError
 
-    def blank_tiles(self) -> list[Tile]:
-        """One tile of every shape that `plan` can give, to build graphs with."""
+    def blank_tiles(self, max_tokens: int) -> list[Tile]:
+        """One tile of every shape that `plan` can give for a prompt this long, to build graphs with."""
         raise NotImplementedError
 
     def positions(self, token_ids: Tensor, images: list[Image]) -> Tensor | None:

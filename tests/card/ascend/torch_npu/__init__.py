@@ -6,10 +6,11 @@ import simcard
 import torch
 
 npu = types.ModuleType("torch_npu.npu")
-npu.get_device_name = lambda device=None: "Ascend910B (simulated)"
+npu.get_device_name = lambda device=None: "Ascend910A" if simcard.FAULT == "old-card" else "Ascend910B3 (simulated)"
 npu.empty_cache = lambda: simcard.note("empty_cache")
 npu.Stream, npu.Event = torch.Stream, torch.Event  # DeepSpeed names them as it is imported
 simcard.install("npu", npu)
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def npu_fusion_attention(query, key, value, head_num, input_layout, pse=None, padding_mask=None, atten_mask=None,
@@ -19,6 +20,7 @@ def npu_fusion_attention(query, key, value, head_num, input_layout, pse=None, pa
     batch, heads, length, size = query.shape
     keys = key.shape[2]
     assert head_num == heads <= 256 and size <= 768 and heads % key.shape[1] == 0
+    assert simcard.FAULT != "old-card" and (query.dtype != torch.float32 or size % 4 == 0)
     simcard.note("npu_attention", sparse_mode=sparse_mode)
     key, value = (tensor.repeat_interleave(heads // key.shape[1], 1).float() for tensor in (key, value))
     scores = query.float() @ key.transpose(-1, -2)
@@ -37,3 +39,20 @@ def npu_fusion_attention(query, key, value, head_num, input_layout, pse=None, pa
         scores = scores.masked_fill(atten_mask.bool(), -torch.inf)  # a row with no key comes out as NaN
     weights = torch.nn.functional.dropout(scores.softmax(-1), 1 - keep_prob)
     return (weights @ value).to(query.dtype), None, None, None, 0, 0, 0
+
+
+def npu_rms_norm(x, gamma, epsilon=1e-6):
+    assert x.dtype == gamma.dtype and x.dtype in _DTYPES and 2 <= x.ndim <= 8 and x.device.type == "npu"
+    simcard.note("npu_rms_norm")
+    inverse = torch.rsqrt(x.float().square().mean(-1, keepdim=True) + epsilon)
+    return (x.float() * inverse * gamma.float()).to(x.dtype), inverse
+
+
+def npu_rotary_mul(x, r1, r2):
+    batch, length, heads, size = x.shape
+    assert x.dtype == r1.dtype == r2.dtype and x.dtype in _DTYPES and simcard.FAULT != "old-card"
+    assert r1.shape == r2.shape and r1.shape in [(1, length, 1, size), (batch, length, 1, size)]
+    assert size < 896 and size % 2 == 0 and batch < 1000 and heads < 1000
+    simcard.note("npu_rotary")
+    first, second = x.chunk(2, -1)
+    return r1 * x + r2 * torch.cat([-second, first], -1)

@@ -1,5 +1,6 @@
 """The device behind the simulated cards, and its counters. It shows values and counts, never time."""
 
+import atexit
 import collections
 import contextlib
 import hashlib
@@ -15,7 +16,8 @@ from filelock import FileLock
 kernels = collections.Counter()  # calls of each vendor entry point
 last_call = {}  # the arguments of each kernel's latest call
 FAULT = os.environ.get("SIMCARD_FAULT", "")  # a fault to plant, for tests of the checks themselves
-_graphs = set()
+constants = []  # weak references to the scales that were marked constant
+_graphs, _unwritten = set(), set()
 _totals = collections.Counter()
 
 
@@ -83,11 +85,32 @@ def compiled(digest):
     _totals["graphs"] += 1
     folder = os.environ.get("PT_HPU_RECIPE_CACHE_CONFIG", "").split(",")[0]
     recipe = Path(folder, f"{digest & (2**64 - 1):x}.recipe")
-    if not (folder and recipe.exists()):
+    if not (folder and (recipe.exists() or recipe in _unwritten)):
         _totals["compilations"] += 1
     if folder:
-        recipe.parent.mkdir(parents=True, exist_ok=True)
-        recipe.write_text("recipe")
+        _unwritten.add(recipe)
+
+
+@atexit.register
+def write_recipes():
+    """A thread writes them on the real card. Here it is as late as it could be."""
+    while _unwritten:
+        recipe = _unwritten.pop()
+        if recipe.parent.parent.exists():
+            recipe.parent.mkdir(exist_ok=True)
+            recipe.write_text("recipe")
+
+
+def relocate(tensor):
+    """Give a tensor other memory, with the same values and the same version."""
+    storage = tensor.untyped_storage()
+    storage.resize_(storage.nbytes())
+
+
+def move_constants():
+    for reference in constants:
+        if (tensor := reference()) is not None:
+            relocate(tensor)
 
 
 def flush():

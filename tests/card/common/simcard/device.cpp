@@ -181,6 +181,16 @@ void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   at::native::cpu_fallback(op, stack);
 }
 
+// In place of the fallback, which would copy the whole KV pool to read a few slots.
+at::Tensor index_select(const at::Tensor& self, int64_t dim, const at::Tensor& index) {
+  TORCH_CHECK(!self.is_cpu() && !index.is_cpu(), "Expected all tensors to be on the same device");
+  trace("index_select", {self, index});
+  auto found = on_host(self).index_select(dim, on_host(index));
+  auto result = at::empty(found.sizes(), self.options());
+  if (result.numel()) on_host(result).copy_(found);
+  return result;
+}
+
 // The card has this kernel for FP8 and the CPU has not, so FP8 is copied as bytes.
 at::Tensor& index_copy(at::Tensor& self, int64_t dim, const at::Tensor& index, const at::Tensor& source) {
   TORCH_CHECK(!self.is_cpu() && !index.is_cpu() && !source.is_cpu(), "Expected all tensors to be on the same device");
@@ -205,6 +215,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("_copy_from", copy_from);
   m.impl("_copy_from_and_resize", copy_from_and_resize);
   m.impl("index_copy_", index_copy);
+  m.impl("index_select", index_select);
   m.impl("resize_", resize);
   m.impl("as_strided", at::native::as_strided_tensorimpl);
   m.impl("view", at::native::view);

@@ -1,20 +1,17 @@
 import simcard
-import torch
 
-from . import core, hpu, utils
+from . import activity_profiler, core, dynamo, hpu, utils
+from .core import torch_overwrites
 from .distributed import hccl
 from .hpex import fp8
 
+assert not (utils.internal.is_lazy() and simcard.FAULT == "upstream-torch"), (
+    "Stock PyTorch is not supported in Lazy mode."
+)
 simcard.install("hpu", hpu)
 hccl.register()
 core.hpu = hpu
+if utils.internal.is_lazy():
+    torch_overwrites.install()
 
-
-def _compile(graph, example_inputs, **options):
-    assert not utils.internal.is_lazy(), "torch.compile needs PT_HPU_LAZY_MODE=0"
-    simcard.note("compile")
-    return graph.forward
-
-
-torch._dynamo.register_backend(_compile, name="hpu_backend")
-__all__ = ["core", "fp8", "hpu", "utils"]
+__all__ = ["activity_profiler", "core", "dynamo", "fp8", "hpu", "utils"]

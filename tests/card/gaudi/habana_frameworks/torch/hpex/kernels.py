@@ -2,6 +2,7 @@
 
 import simcard
 import torch
+import torch.nn.functional as F
 
 from .fp8 import fp8_fused_sdpa
 
@@ -10,6 +11,25 @@ __all__ = ["FusedSDPA", "RotaryPosEmbeddingHelperV2", "fp8_fused_sdpa"]
 
 def _on_card(*tensors):
     assert all(tensor.device.type == "hpu" for tensor in tensors if tensor is not None), "a tensor is not on the card"
+
+
+def _bias(mask):
+    return mask.float().masked_fill(mask.isinf(), torch.nan)  # -inf upsets the sliced softmax
+
+
+def _sdpa_in_one_op(q, k, v, mask, is_causal, scale):
+    """For inference: long contexts would be very slow op by op."""
+    bias = None if mask is None else _bias(mask)
+    output = F.scaled_dot_product_attention(
+        q.float(), k.float(), v.float(), bias, 0, is_causal, scale=scale, enable_gqa=True
+    )
+    return (output if bias is None else output + 0 * bias.amax(-1, keepdim=True)).to(q.dtype).contiguous()
+
+
+_library = torch.library.Library("gaudi", "DEF")
+_library.define("sdpa(Tensor q, Tensor k, Tensor v, Tensor? mask, bool is_causal, float scale) -> Tensor")
+_library.impl("sdpa", _sdpa_in_one_op, "CPU")
+_library.impl("sdpa", lambda q, k, v, *_: q.new_empty(*q.shape[:3], v.shape[3]), "Meta")
 
 
 @torch.compiler.allow_in_graph
@@ -27,14 +47,17 @@ def _sdpa(q, k, v, mask, dropout_p, is_causal, scale, softmax_mode, recompute):
     simcard.note("sdpa", heads=(q.shape[1], k.shape[1]), causal=is_causal, softmax_mode=mode, recompute=recompute)
     if scale is None or simcard.FAULT == "sdpa-scale":
         scale = 1.0 if simcard.FAULT == "sdpa-scale" else q.shape[-1] ** -0.5
+    if mask is not None:
+        assert mask.ndim == 4 and mask.shape[-1] == k.shape[2], "the mask must have q's rank and k's length"
+        assert mask.dtype == q.dtype, "the vendor tests bool masks for one case only"
+    if not training and not dropout_p:
+        return torch.ops.gaudi.sdpa(q, k, v, mask, is_causal, scale)
     k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], 1) for tensor in (k, v))
     scores = q.float() @ k.float().transpose(-1, -2) * scale
     if is_causal:
         scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
     if mask is not None:
-        assert mask.ndim == 4 and mask.shape[-1] == k.shape[2], "the mask must have q's rank and k's length"
-        assert mask.dtype == q.dtype, "the vendor tests bool masks for one case only"
-        scores = scores + mask.detach().float().masked_fill(mask.isinf(), torch.nan)  # -inf upsets the sliced softmax
+        scores = scores + _bias(mask.detach())
     weights = torch.nn.functional.dropout(scores.softmax(-1), dropout_p)
     if simcard.FAULT == "sdpa-backward":
         weights = weights.detach() * 0.5 + weights * 0.5

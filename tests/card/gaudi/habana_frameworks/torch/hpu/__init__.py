@@ -5,7 +5,9 @@ import contextlib
 import torch
 
 from ..utils.internal import is_lazy
-from . import graphs
+from . import graphs, random
+
+__all__ = ["random"]
 
 if is_lazy():
     HPUGraph = graphs.HPUGraph

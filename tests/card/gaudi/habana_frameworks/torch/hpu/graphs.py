@@ -46,7 +46,7 @@ class _Recorder(TorchDispatchMode):
 
 class HPUGraph:
     def __init__(self):
-        self.steps, self.recorder = [], None
+        self.steps, self.recorder, self.transient = [], None, None
 
     def capture_begin(self, dry_run=False):
         assert not dry_run, "dry runs are not simulated"
@@ -64,6 +64,22 @@ class HPUGraph:
         assert current.stream is self.stream, "capture ended on another stream"
         simcard.flush()
 
+    def mark_user_outputs(self, outputs):
+        """Until this is called a graph keeps its activations. Afterwards they have memory only during a replay."""
+        assert not getattr(current, "capturing", False) and self.transient is None
+        kept, self.transient = {tensor.untyped_storage()._cdata for tensor in outputs}, []
+        for _, args, kwargs, results in self.steps:
+            kept |= {tensor.untyped_storage()._cdata for tensor in _tensors((args, kwargs))}
+            for storage in (tensor.untyped_storage() for tensor in results):
+                if storage._cdata not in kept:
+                    kept.add(storage._cdata)
+                    self.transient.append((storage, storage.nbytes()))
+        self._resize_activations(0)
+
+    def _resize_activations(self, factor):
+        for storage, size in self.transient or ():
+            storage.resize_(size * factor)
+
     def replay(self, asynchronous=False):
         assert not getattr(current, "capturing", False), "replay during capture"
         assert self.steps, "replay of an empty or destroyed graph"
@@ -71,16 +87,20 @@ class HPUGraph:
         simcard.note("replay")
         if simcard.FAULT == "stale-replay":
             return
+        simcard.move_constants()
+        self._resize_activations(1)
         with simcard.quiet(), torch.no_grad():
             for op, args, kwargs, outputs in self.steps:
                 result = op(*args, **kwargs)
                 if not op._schema.is_mutable:
                     for buffer, value in zip(outputs, _tensors(result), strict=True):
                         buffer.copy_(value)
+        self._resize_activations(0)
 
     def reset(self):
         """As on the card, destroying any graph stops the one being captured from recording."""
         self.steps.clear()
+        self.transient = None
         current.recording = False
 
     __del__ = reset

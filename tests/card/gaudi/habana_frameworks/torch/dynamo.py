@@ -1,0 +1,34 @@
+"""`hpu_backend`: AOT autograd that keeps input mutations. Only a write into a whole input returns to being in place."""
+
+import simcard
+import torch
+from torch._dynamo.backends.common import aot_autograd
+
+from .utils.internal import is_lazy
+
+aten = torch.ops.aten
+
+
+def _put_writes_back_in_place(module, example_inputs):
+    for node in module.graph.find_nodes(op="call_function", target=aten.copy_.default):
+        destination, value = node.args[:2]
+        if value.target is aten.index_copy.default and value.args[0] is destination:
+            value.target = aten.index_copy_.default
+            node.replace_all_uses_with(value)
+            module.graph.erase_node(node)
+        elif destination.op == "placeholder":
+            simcard.note("input_copied_whole")
+    module.recompile()
+    return torch._functorch.aot_autograd.make_boxed_func(module.forward)
+
+
+def _compile(graph, example_inputs, **options):
+    assert not is_lazy(), "torch.compile needs PT_HPU_LAZY_MODE=0"
+    simcard.note("compile")
+    simcard.kernels["compiled_nodes"] += len(graph.graph.nodes)
+    return aot_autograd(fw_compiler=_put_writes_back_in_place, keep_inference_input_mutations=True)(
+        graph, example_inputs
+    )
+
+
+torch._dynamo.register_backend(_compile, name="hpu_backend")

@@ -1,0 +1,5 @@
+import simcard
+
+
+def _flush_disk_cache():
+    simcard.write_recipes()
