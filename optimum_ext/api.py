@@ -83,7 +83,7 @@ def optimize(
         prefix_cache,
         kv_cache_bytes,
         ranks,
-        exportable=ranks == 1 and not config,
+        quantized=config is not None,
         measuring=bool(config and config.measuring),
     )
     place = backends.choose(device)

@@ -40,7 +40,7 @@ class RunOptions:
     prefix_cache: bool | int = True  # a number is the limit in bytes
     kv_cache_bytes: int | None = None
     ranks: int = 1
-    exportable: bool = True  # torch.export cannot trace DeepSpeed's or the quantizer's layers
+    quantized: bool = False
     measuring: bool = False  # FP8 observers are watching: they must see every real value and no padding
 
     def __post_init__(self) -> None:

@@ -6,7 +6,7 @@ import textwrap
 
 import checkpoints
 import pytest
-from targets import ROOT
+from targets import ROOT, python
 
 import optimum_ext
 from optimum_ext.io.images import SAMPLE_IMAGE
@@ -36,23 +36,23 @@ def test_the_examples_run(page, hub, monkeypatch):
     names = {}
     for block in examples(page):
         exec(block, names)
-    if "RULES" in names:
-        assert_the_rule_fits_vit(names["RULES"], monkeypatch)
+    if "FAMILY" in names:
+        assert_the_family_works_from_one_file(examples(page)[0], hub)
     else:
         assert optimum_ext.report(names["model"]).patched
 
 
-def assert_the_rule_fits_vit(rules, monkeypatch):
-    import torch
-    from transformers import ViTConfig, ViTModel
-
-    from optimum_ext import patches
-    from optimum_ext.doctor import samples
-
-    monkeypatch.setattr(patches, "_RULES", rules)
-    model, pixels = samples.randomized(ViTModel(ViTConfig(**samples.VISION))), torch.randn(2, 3, 16, 16)
-    expected = model(pixels).last_hidden_state
-    assert samples.error(optimum_ext.patch(model)(pixels).last_hidden_state, expected) < 1e-5
+def assert_the_family_works_from_one_file(source, folder):
+    package = shutil.copytree(
+        ROOT / "optimum_ext", folder / "copy" / "optimum_ext", ignore=shutil.ignore_patterns("data")
+    )
+    (package / "models" / "qwen3.py").write_text(source)
+    check = """
+from helpers import assert_logits_as_stock, optimized, samples
+stock = samples.vlm("llava", text_config=samples.decoder_config("qwen3"))
+assert_logits_as_stock(optimized(stock, "cpu"), stock, samples.vlm_inputs(stock, [(5, [(16, 16)]), (9, [])]))
+"""
+    python("-c", check, cwd=package.parent)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

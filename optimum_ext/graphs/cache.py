@@ -33,10 +33,19 @@ _MOST_LAYER_VARIANTS = 1024  # layers with FP8 scales of their own are compiled 
 
 
 class GraphCache:
-    def __init__(self, model: nn.Module, device: torch.device, mode: str, limit: int, exportable: bool = True) -> None:
-        self.model, self.device, self.mode, self.limit = model, device, mode, limit
+    def __init__(
+        self,
+        model: nn.Module,
+        device: torch.device,
+        mode: str,
+        limit: int,
+        sharded: bool = False,
+        quantized: bool = False,
+    ) -> None:
+        self.model, self.device, self.mode, self.limit, self.quantized = model, device, mode, limit, quantized
         self.backend = backends.of(device)
-        self.packaged = mode == "compile" and exportable and self.backend.saves == "packages"
+        # torch.export cannot trace DeepSpeed's or the quantizer's layers.
+        self.packaged = mode == "compile" and not (sharded or quantized) and self.backend.saves == "packages"
         self.captures = mode == "capture" or (self.packaged and self.backend.captures_compiled)
         self.max_bytes = self.backend.total_memory() // _MEMORY_SHARE if self.captures else 0
         self.captured: OrderedDict[tuple[Key, tuple[State, ...]], CapturedGraph] = OrderedDict()
@@ -204,11 +213,18 @@ class GraphCache:
 
     def _unit(self, module: nn.Module) -> Unit:
         if module not in self._units:
-            # Only stock's own cache asks a layer for its index.
-            own = module is self.model
-            taken = self.snapshot if own else snapshot.take(module, self.backend.address, ignored=("layer_idx",))
-            self._units[module] = Unit(module, taken)
+            self._units[module] = self._new_unit(module)
         return self._units[module]
+
+    def _new_unit(self, module: nn.Module) -> Unit:
+        if module is self.model:
+            return Unit(module, self.snapshot, self.settings)
+        taken = snapshot.take(module, self.backend.address, ignored=("layer_idx",))  # only stock's cache reads that
+        if self.quantized:  # its scales need not be among its weights
+            return Unit(module, taken, f"{self.settings} {type(module).__name__}")
+        unit = Unit(module, taken, taken.digest())
+        unit.stand_in = next((other for other in self._units.values() if other.digest == unit.digest), unit).stand_in
+        return unit
 
     def _run_unit(self, module: nn.Module, name: str, function: Callable[..., Any], arguments: Any) -> Any:
         inputs: list[Tensor] = []

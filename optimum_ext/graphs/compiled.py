@@ -18,13 +18,18 @@ from .trees import Form
 class Unit:
     """A module that is compiled in one piece: one of a model's repeated layers, or all of a model that has none."""
 
-    def __init__(self, module: nn.Module, taken: snapshot.Snapshot) -> None:
-        self.module, self.digest = module, taken.digest()
+    def __init__(self, module: nn.Module, taken: snapshot.Snapshot, digest: str) -> None:
+        self.module, self.digest = module, digest  # units with one digest share their graphs
         self.slots = snapshot.slots(module, [*taken.weights, *taken.adapters])
+        self.stand_in = self  # one that differs in its weights alone
+
+    @property
+    def weights(self) -> list[Tensor]:
+        return [table[name] for table, name in self.slots]
 
 
 class CompiledGraph:
-    """Through `torch.compile`, whose guards tell layers apart."""
+    """Through `torch.compile`. Its guards tell patched layers apart, so one runs with each one's weights."""
 
     def __init__(self, backend: Backend, function: Callable[..., Any], form: Form) -> None:
         def call(*arguments: Any) -> Any:
@@ -35,7 +40,8 @@ class CompiledGraph:
         self.compiled, self.form = backend.compile(self.entry), form
 
     def __call__(self, unit: Unit, inputs: list[Tensor]) -> Any:
-        return self.compiled(unit.module, *trees.join(self.form, inputs))
+        with snapshot.swapped(unit.stand_in.slots, unit.weights):
+            return self.compiled(unit.stand_in.module, *trees.join(self.form, inputs))
 
     def release(self) -> None:
         compat.forget_compiled(self.entry)
@@ -52,7 +58,7 @@ class PackagedGraph:
         self.runner: Callable[[list[Tensor]], list[Tensor]] | None = None
 
     def __call__(self, unit: Unit, inputs: list[Tensor]) -> Any:
-        tensors = [table[name] for table, name in unit.slots] + inputs
+        tensors = unit.weights + inputs
         if self.result is None:
             self.result = self._compile(unit, tensors)
         if self.runner is None:

@@ -42,7 +42,7 @@ class Runtime:
         self.options, self.device = options, device_of(model)
         self.backend = backends.of(self.device)
         mode = "off" if options.measuring else self.backend.graph_mode(options.graphs)
-        self.graphs = GraphCache(model, self.device, mode, options.max_graphs, options.exportable)
+        self.graphs = GraphCache(model, self.device, mode, options.max_graphs, options.ranks > 1, options.quantized)
         self.bucketed = mode != "off" or self.backend.lazy  # whether a new shape is expensive
         self.padded = self.bucketed and not options.measuring
         self.lock = FairLock()

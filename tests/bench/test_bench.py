@@ -1,5 +1,6 @@
 """`bench` measures and refuses. No test looks at a time."""
 
+import contextlib
 import json
 
 import checkpoints
@@ -33,6 +34,24 @@ def test_a_wrong_result_is_not_timed(dtype):
         harness.measure("work", workload(results, []), SETUP)
 
 
+@pytest.mark.parametrize(("off", "passes"), [(0.014, True), (0.016, False), (torch.nan, False)])
+def test_in_bf16_logits_may_be_half_as_far_off_again_as_stocks(off, passes):
+    def build(side):
+        return lambda: harness.Sample(
+            torch.zeros(1), {"row": 1}, logits=lambda: torch.ones(3) + (off if side == "ours" else 0.01)
+        )
+
+    with contextlib.nullcontext() if passes else pytest.raises(OptimumExtError, match="differs from stock"):
+        harness.measure("work", harness.Workload(build, {"row": 1}), SETUP, exact=lambda: torch.ones(3))
+
+
+def test_a_broken_decoder_fails_the_bf16_row(llava_folder, monkeypatch, capsys):
+    words = ["bench", "decode-bf16", "--model_name_or_path", str(llava_folder), "--repeats", "1"]
+    assert main(words) == 0
+    monkeypatch.setattr("optimum_ext.backends.cpu.Cpu.rotate", lambda self, states, *tables: states, raising=False)
+    assert main(words) == 1 and "differs from stock" in capsys.readouterr().err
+
+
 def test_the_users_own_model(llava_folder, tmp_path):
     flags = ["--model_name_or_path", str(llava_folder), "--repeats", "1", "--json", str(tmp_path / "out.json")]
     assert main(["bench", "answer", *flags]) == 0
@@ -41,7 +60,9 @@ def test_the_users_own_model(llava_folder, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["answer-bf16", "follow-up", "many", "clip", "sd15", "train"])
+@pytest.mark.parametrize(
+    "name", ["answer-bf16", "decode", "decode-bf16", "decode-compiled", "follow-up", "many", "clip", "sd15", "train"]
+)
 def test_each_workload_runs(name, llava_folder, pipeline_folder, tmp_path, capsys):
     family = {"sd15": "sd", "train": "sdxl"}.get(name)
     folder = pipeline_folder(family) if family else checkpoints.clip(tmp_path) if name == "clip" else llava_folder

@@ -14,7 +14,9 @@ from PIL import Image
 from targets import EVERY, GRAPHS, KERNELS
 
 import optimum_ext
+from optimum_ext.doctor import samples
 from optimum_ext.doctor.samples import error
+from optimum_ext.graphs.snapshot import Snapshot
 from optimum_ext.io.images import SAMPLE_IMAGE
 
 pytestmark = pytest.mark.on("cpu", *GRAPHS)
@@ -272,3 +274,45 @@ def test_real_widths_at_reduced_depth(xl, monkeypatch):
     expected = draw(pipe, **options)
     assert error(draw(optimum_ext.optimize(pipe, device="cpu"), **options), expected) < 1e-4
     assert optimum_ext.report(pipe).fast_calls
+
+
+@pytest.mark.on("gaudi-eager")
+@pytest.mark.parametrize(("family", "kinds"), [("sana", 1), ("flux", 2)])
+def test_one_block_of_each_kind_is_compiled(family, kinds):
+    stock = getattr(checkpoints, family)()
+    stock.transformer = samples.randomized(stock.transformer.from_config(stock.transformer.config, num_layers=3))
+    fast = optimized(stock, "hpu")
+    for prompt in ("a cat", "a dog"):
+        assert_draws_as_stock(fast, stock, prompt=prompt)
+    assert optimum_ext.report(fast.transformer).graphs_built == kinds
+
+
+def test_the_model_is_looked_at_once_a_call_unless_a_callback_could_change_it(device, monkeypatch):
+    fast, stock = pair("sd", device)
+    looks, holds = [], Snapshot.holds
+    monkeypatch.setattr(Snapshot, "holds", lambda self: looks.append(1) or holds(self))
+    counts = []
+    for steps in (2, 6):
+        assert_draws_as_stock(fast, stock, num_inference_steps=steps)
+        counts.append(len(looks) - sum(counts))
+    assert counts[0] == counts[1]
+
+    def flip(pipe, step, timestep, tensors):
+        layer = pipe.unet.mid_block.attentions[0].transformer_blocks[0].attn2.to_v
+        layer.weight = torch.nn.Parameter(-layer.weight)
+        return {}
+
+    assert_draws_as_stock(fast, stock, callback_on_step_end=flip)
+
+
+def test_nothing_is_carried_over_from_an_interrupted_call(device, monkeypatch):
+    fast, stock = pair("sd", device)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(fast.scheduler, "step", lambda *_, **__: 1 / 0)
+        draw(fast)
+    inputs = (torch.ones(1, 4, 8, 8), 5, torch.linspace(-1, 1, 96).view(1, 2, 48))
+    for _ in range(2):
+        for pipe in (fast, stock):
+            layer = pipe.unet.mid_block.attentions[0].transformer_blocks[0].attn2.to_v
+            layer.weight = torch.nn.Parameter(-layer.weight)
+        assert error(fast.unet(*inputs).sample, stock.unet(*inputs).sample) < 1e-5

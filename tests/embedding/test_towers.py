@@ -31,7 +31,8 @@ def test_forward_equals_stock(family, device, target):
         assert error(ours.logits_per_image, expected.logits_per_image) < 1e-5
         assert error(ours.text_model_output.hidden_states[-1], expected.text_model_output.hidden_states[-1]) < 1e-5
     report = optimum_ext.report(fast)
-    assert (report.graphs_built, report.replays) == ((0, 0) if target in ("cpu", "ascend") else (2, 2))
+    expected = {"cpu": (0, 0), "ascend": (0, 0), "gaudi-eager": (2, 2 * (3 + 2) - 2)}  # there, each layer is a replay
+    assert (report.graphs_built, report.replays) == expected.get(target, (2, 2))
 
 
 @pytest.mark.on(*GRAPHS)

@@ -45,6 +45,36 @@ def test_mixed_traffic_takes_at_most_forty_graphs(stock, device):
     assert report.graphs_built <= 40 and report.evictions == 0 and report.fast_calls == 80
 
 
+@pytest.mark.on("gaudi-lazy", "gaudi-eager")
+@pytest.mark.parametrize("size", ["small", pytest.param("whole", marks=pytest.mark.slow)])
+def test_after_warm_up_mixed_traffic_compiles_nothing(size, stock, target):
+    import simcard
+
+    longest, rows = (4096, 8) if size == "whole" else (1024, 4) if target == "gaudi-lazy" else (512, 2)
+    calls = [call for call in counts.mixed_traffic(stock) if call["input_ids"].shape[1] + 12 <= longest]
+    calls = [call for call in calls if len(call["input_ids"]) <= rows][: None if size == "whole" else 12]
+    fast = optimized(stock, "hpu")
+    with simcard.counting(fresh=True):
+        optimum_ext.warm_up(fast, max_tokens=longest, max_batch_size=rows)
+    with simcard.counting() as later:
+        for call in calls:
+            fast.generate(**call)
+        for options in ({}, {"do_sample": True}, {"do_sample": True, "top_k": 0}, {"no_repeat_ngram_size": 2}):
+            fast.generate(**calls[0], **options)
+    assert later["capture"] == later["compile"] == 0 and (target == "gaudi-eager" or later["graphs"] == 0)
+    assert_generates_as_stock(fast, stock, calls[1])
+
+
+def test_warm_up_says_what_it_cannot_do(stock, device):
+    with pytest.raises(optimum_ext.OptimumExtError, match="through optimize"):
+        optimum_ext.warm_up(stock, max_tokens=9, max_batch_size=1)
+    fast = optimized(stock, device, graphs="compile" if device == "cpu" else "auto", max_graphs=9)
+    with pytest.raises(ValueError, match="max_tokens must be"):
+        optimum_ext.warm_up(fast, max_tokens=0, max_batch_size=1)
+    with pytest.raises(optimum_ext.OptimumExtError, match=r"needs \d+ graphs.*max_graphs"):
+        optimum_ext.warm_up(fast, max_tokens=4096, max_batch_size=8)
+
+
 @pytest.mark.on(*EVERY)
 def test_chunks_and_a_window_give_stocks_logits(device):
     stock = samples.vlm("llava_next", {"sliding_window": 300, "max_position_embeddings": 4096})

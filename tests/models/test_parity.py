@@ -196,7 +196,7 @@ def test_ascends_kernel_runs_in_its_causal_mode():
     import simcard
 
     with simcard.counting() as counts:
-        optimum_ext.patch(samples.decoder("llama")).to("npu")(text_inputs("none")["input_ids"].to("npu"))
+        optimum_ext.patch(samples.decoder("llama", head_dim=8)).to("npu")(text_inputs("none")["input_ids"].to("npu"))
     assert counts["npu_attention"] == 2 and simcard.last_call["npu_attention"] == {"sparse_mode": 2}
 
 
@@ -250,3 +250,13 @@ def test_an_optimized_cpu_model_picks_each_product_by_its_rows(rows, kernel, mon
     with torch.no_grad(), Noting():
         model.get_decoder().layers[0].mlp.up_proj(torch.ones(rows, 128))
     assert {"bmm", "_linear_pointwise", "linear"} & set(called) == {kernel}
+
+
+@pytest.mark.on("cuda")
+def test_cuda_keeps_to_the_users_choice_of_kernels(device):
+    model = optimum_ext.patch(samples.decoder("llama", head_dim=64)).to(device, torch.bfloat16)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH), torch.profiler.profile() as profile:
+        model(torch.arange(3, 40, device=device)[None])
+    assert {event.name for event in profile.events() if "::_scaled_dot" in event.name} == {
+        "aten::_scaled_dot_product_attention_math"
+    }

@@ -12,6 +12,7 @@ import optimum_ext
 from optimum_ext import OptimumExtError
 from optimum_ext.doctor import samples
 from optimum_ext.doctor.samples import error
+from optimum_ext.patches.moving import move
 
 IDS = torch.arange(3, 12)[None]
 
@@ -121,7 +122,7 @@ def test_offloaded_layers_keep_their_hooks(fused_calls):
 
 @pytest.mark.parametrize("target", [torch.nn.Linear(2, 2), "a name"])
 def test_nothing_to_patch_lists_the_families(target):
-    with pytest.raises(OptimumExtError, match="CLIP, SigLIP, LLaVA"):
+    with pytest.raises(OptimumExtError, match="Supported: CLIP, .*LLaVA"):
         optimum_ext.patch(target)
 
 
@@ -189,3 +190,20 @@ def test_a_loaded_model_stays_patched_through_train_and_eval(when, device, llava
         assert len(calls) == 2 * model.config.text_config.num_hidden_layers + 1
     finally:
         optimum_ext.unpatch()
+
+
+@pytest.mark.on("gaudi-lazy", "cuda")
+def test_a_model_is_cast_and_moved_one_tensor_at_a_time(device):
+    model, cast_on_host = samples.decoder("llama").half(), []
+
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.Tensor.to:
+                cast_on_host.append(sum(w.is_cpu and w.dtype == torch.bfloat16 for w in model.parameters()))
+            return function(*args, **(kwargs or {}))
+
+    with Watching():
+        move(model, torch.device(device), torch.bfloat16)
+    assert max(cast_on_host) == 0 and {(w.device.type, w.dtype) for w in model.parameters()} == {
+        (device, torch.bfloat16)
+    }

@@ -1,5 +1,6 @@
 """`gaudi_spawn.py`, with the real launchers on loopback."""
 
+import base64
 import json
 import os
 import shutil
@@ -118,17 +119,32 @@ def test_two_nodes(start, tmp_path):
 
 @pytest.mark.slow
 def test_two_nodes_through_pdshs_shell(start, tmp_path):
-    (tmp_path / "hosts").write_text("127.0.0.1 slots=1\nlocalhost slots=1\n")
+    (tmp_path / "hosts").write_text("first slots=1\nsecond slots=1\n")
     tools = {
-        "ssh": "exit 0",
-        "pdsh": 'shift 5; for n in 0 1; do sh -c "$(printf %s "$*" | sed s/%n/$n/)" & done; wait',
+        "ssh": '[ "$1" != -G ] || echo hostname 127.0.0.1',  # where the alias leads
+        "pdsh": "shift 5; unset GLOO_SOCKET_IFNAME; "
+        'for n in 0 1; do sh -c "$(printf %s "$*" | sed s/%n/$n/)" & done; wait',
     }
     for name, text in tools.items():  # stand-ins that run each node's command line here, through a shell
         (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
         (tmp_path / name).chmod(0o755)
     flags = ["--use_deepspeed", "--hostfile", tmp_path / "hosts", "--master_port", free_port()]
     assert start(flags, AWKWARD, PATH=f"{tmp_path}:{os.environ['PATH']}").wait(300) == 0
-    assert [rank["arguments"] for rank in ranks(tmp_path / "out")] == [AWKWARD] * 2
+    for rank in ranks(tmp_path / "out"):
+        assert rank["arguments"] == AWKWARD and rank["environment"]["MASTER_ADDR"] == "127.0.0.1"
+        assert rank["environment"]["GLOO_SOCKET_IFNAME"] == "lo"
+
+
+def test_network_and_hub_settings_are_forwarded_but_no_secret(start, tmp_path):
+    forwarded = {"NCCL_SOCKET_IFNAME": "lo", "HF_HUB_CACHE": "cache", "HF_HUB_OFFLINE": "1"}
+    secrets = {"HF_TOKEN": "hush", "HF_HUB_TOKEN": "hush", "HF_ENDPOINT": "http://me:hush@127.0.0.1"}
+    flags = ["--world_size", 2, "--master_addr", "localhost", "--master_port", free_port()]
+    start(flags, ["sleep"], **forwarded, **secrets)
+    rank = ranks(tmp_path / "out")[1]
+    word = psutil.Process(rank["process"]).parent().cmdline()[-1]
+    on_command_line = json.loads(base64.urlsafe_b64decode(word))["environment"]
+    assert forwarded.items() <= on_command_line.items() and "hush" not in str(on_command_line)
+    assert rank["environment"]["MASTER_ADDR"] == "localhost" and rank["environment"]["HF_TOKEN"] == "hush"
 
 
 @pytest.mark.parametrize(

@@ -34,8 +34,12 @@ def test_ranks_equal_stock_inside_gaudis_graphs(target):
 
 @pytest.mark.slow
 def test_four_ranks_load_about_one_copy_between_them(tmp_path):
+    """An fp16 checkpoint run in bf16. As in llava-hf's, its text config names another dtype than its files hold."""
     model = samples.vlm(text={"hidden_size": 1024, "intermediate_size": 8192, "num_hidden_layers": 8}).half()
     model.save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["text_config"] |= {"dtype" if "dtype" in config else "torch_dtype": "bfloat16"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
     peak = int(spawn(4, TESTS / "ranks" / "load_memory.py", tmp_path).stdout.split("peak")[-1].split()[0])
     copies = peak / sum(weight.nbytes for weight in model.parameters())
     print(f"{copies:.2f} copies")

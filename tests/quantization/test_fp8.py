@@ -98,7 +98,8 @@ def test_each_family_is_measured_and_quantized(family, device):
             if file == "maxabs_measure":
                 optimum_ext.finish_measurement(model)
         report = optimum_ext.report(model)
-        assert 1e-3 < error(output, pick(stock(**inputs))) < 0.3 and report.fast_calls and not report.slow_calls
+        assert 1e-3 < error(output, pick(stock(**inputs))) < 0.3 and not report.slow_calls
+        assert report.fast_calls or (FAMILIES[family].kind, device) == ("dual encoder", "cpu")  # it has no graphs there
 
 
 @pytest.mark.on("gaudi-lazy", "gaudi-eager")

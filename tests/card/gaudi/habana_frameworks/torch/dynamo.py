@@ -9,7 +9,13 @@ from .utils.internal import is_lazy
 aten = torch.ops.aten
 
 
-def _put_writes_back_in_place(module, example_inputs):
+def _convolve(strides, *arguments):
+    """The host's kernel may choose another layout than the one that was traced."""
+    result = aten.convolution(*arguments)
+    return result.new_empty_strided(result.shape, strides).copy_(result)
+
+
+def _lower(module, example_inputs):
     for node in module.graph.find_nodes(op="call_function", target=aten.copy_.default):
         destination, value = node.args[:2]
         if value.target is aten.index_copy.default and value.args[0] is destination:
@@ -18,6 +24,8 @@ def _put_writes_back_in_place(module, example_inputs):
             module.graph.erase_node(node)
         elif destination.op == "placeholder":
             simcard.note("input_copied_whole")
+    for node in module.graph.find_nodes(op="call_function", target=aten.convolution.default):
+        node.target, node.args = _convolve, (node.meta["val"].stride(), *node.args)
     module.recompile()
     return torch._functorch.aot_autograd.make_boxed_func(module.forward)
 
@@ -26,9 +34,7 @@ def _compile(graph, example_inputs, **options):
     assert not is_lazy(), "torch.compile needs PT_HPU_LAZY_MODE=0"
     simcard.note("compile")
     simcard.kernels["compiled_nodes"] += len(graph.graph.nodes)
-    return aot_autograd(fw_compiler=_put_writes_back_in_place, keep_inference_input_mutations=True)(
-        graph, example_inputs
-    )
+    return aot_autograd(fw_compiler=_lower, keep_inference_input_mutations=True)(graph, example_inputs)
 
 
 torch._dynamo.register_backend(_compile, name="hpu_backend")

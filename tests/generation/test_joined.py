@@ -1,0 +1,66 @@
+"""Joined projections: fewer products, and nothing else changes."""
+
+import copy
+
+import peft
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from helpers import assert_logits_as_stock, optimized
+
+import optimum_ext
+from optimum_ext import backends
+from optimum_ext.doctor import samples
+
+pytestmark = pytest.mark.on("cpu", "cuda")
+INPUTS = {"input_ids": torch.arange(3, 21).view(2, 9)}
+
+
+def stored_bytes(model):
+    storages = {weight.untyped_storage().data_ptr(): weight.untyped_storage() for weight in model.parameters()}
+    return sum(storage.nbytes() for storage in storages.values())
+
+
+def products_in_a_pass(fast, monkeypatch):
+    calls, linear = [], torch.nn.functional.linear
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.nn.functional, "linear", lambda *args: calls.append(1) or linear(*args))
+        fast.generate(torch.randint(3, 99, (1, 5)), max_new_tokens=1, limit_hpu_graphs=True)
+    return len(calls)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_a_layer_takes_four_products_and_no_second_copy(family, device, monkeypatch, tmp_path):
+    stock = samples.decoder(family)
+    fast = optimized(stock, device)
+    assert_logits_as_stock(fast, stock, INPUTS)
+    assert products_in_a_pass(fast, monkeypatch) == 2 * 4 + 1 and stored_bytes(fast) == stored_bytes(stock)
+    fast.save_pretrained(tmp_path)
+    safetensors.torch.save_file(fast.state_dict(), tmp_path / "raw.safetensors")
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).state_dict()
+    assert loaded.keys() == stock.state_dict().keys() and all(
+        map(torch.equal, loaded.values(), stock.state_dict().values())
+    )
+    assert_logits_as_stock(copy.deepcopy(fast), stock, INPUTS)
+    optimum_ext.unpatch(fast)
+    assert all(weight.untyped_storage().nbytes() == weight.nbytes for weight in fast.parameters())
+
+
+def test_a_new_weight_or_an_adapter_on_one_of_them_takes_effect(device, monkeypatch):
+    stock = samples.decoder("llama")
+    fast = optimized(stock, device)
+    assert_logits_as_stock(fast, stock, INPUTS)
+    for model in (fast, stock):
+        layers = model.model.layers
+        layers[0].self_attn.k_proj.weight.data = -layers[0].self_attn.k_proj.weight.data
+        layers[1].mlp.up_proj.weight = torch.nn.Parameter(layers[1].mlp.up_proj.weight.flip(0))
+    assert_logits_as_stock(fast, stock, INPUTS)
+    assert stored_bytes(fast) == stored_bytes(stock) and backends.of(fast.device).joins_projections
+    config = peft.LoraConfig(target_modules=["1.self_attn.v_proj"], init_lora_weights=False)
+    wrapped_stock, wrapped = peft.get_peft_model(stock, config).eval(), peft.get_peft_model(fast, config).eval()
+    wrapped.load_state_dict(wrapped_stock.state_dict())
+    assert_logits_as_stock(wrapped, wrapped_stock, INPUTS)
+    assert products_in_a_pass(fast, monkeypatch) == 4 + (7 + 2) + 1
+    assert_logits_as_stock(wrapped.merge_and_unload(), wrapped_stock.merge_and_unload(), INPUTS)
+    assert products_in_a_pass(fast, monkeypatch) == 2 * 4 + 1
