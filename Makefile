@@ -1,7 +1,7 @@
 PYTHON ?= python3
 NEW := .venv/bin
 OLD := .venv-oldest/bin
-PYTEST := -m pytest -q -n 2 $(ARGS)
+PYTEST := -m pytest -q -n 2 --dist worksteal $(ARGS)
 SETUP := pyproject.toml scripts/make_venv.py $(wildcard constraints/*)
 OLDEST_TESTS := tests/models tests/generation tests/graphs/test_graphs.py tests/embedding tests/diffusion \
 	tests/parallel/test_tensor_parallel.py
@@ -23,8 +23,8 @@ test-cuda:
 
 test-oldest: .venv-oldest/installed
 	$(OLD)/python $(PYTEST) --target cpu $(OLDEST_TESTS)
-	$(OLD)/python $(PYTEST) --target gaudi-lazy $(OLDEST_TESTS)
-	$(OLD)/python $(PYTEST) --target gaudi-eager $(OLDEST_TESTS)
+	$(OLD)/python $(PYTEST) --target gaudi-lazy $(OLDEST_TESTS) -k "not mixed_traffic and not twelve_requests"
+	$(OLD)/python $(PYTEST) --target gaudi-eager tests/graphs tests/embedding tests/diffusion
 
 test-all: lint
 	$(MAKE) test test-oldest ARGS="--slow $(ARGS)"

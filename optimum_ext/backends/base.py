@@ -155,6 +155,10 @@ class Backend:
     def linear(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(hidden, weight, bias)
 
+    def bind_linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+        """`linear` for inference with these weights, with as much settled beforehand as can be."""
+        return lambda hidden: self.linear(hidden, weight, bias)
+
     def compute_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The dtype in which this device multiplies matrices of `dtype` fastest."""
         return dtype

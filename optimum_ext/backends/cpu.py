@@ -5,6 +5,7 @@ import ctypes
 import hashlib
 import math
 import platform
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -97,6 +98,29 @@ class Cpu(Backend):
         if 0 < rows <= _ONEDNN_ROWS:  # it has no backward pass
             return torch.ops.mkldnn._linear_pointwise(hidden, weight, bias, "none", [], "")
         return F.linear(hidden, weight, bias)
+
+    def bind_linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+        """At one row, the choice of a kernel and the views around it cost a third as much as the product."""
+        general, (outputs, width) = super().bind_linear(weight, bias), weight.shape
+        pieces = math.gcd(outputs, _PIECES)
+        if weight.dtype != torch.float32 or weight.numel() < _SMALL_WEIGHT or not weight.is_contiguous():
+            return general
+        slices = weight.view(pieces, -1, width)
+
+        def linear(hidden: Tensor) -> Tensor:
+            if hidden.shape != (1, 1, width) or not hidden.is_contiguous() or torch.get_num_threads() > pieces:
+                return general(hidden)
+            output = torch.bmm(slices, hidden.as_strided((pieces, width, 1), (0, 1, width))).view(1, 1, outputs)
+            return output if bias is None else output.add_(bias)
+
+        return linear
+
+    def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+        if hidden.numel() != weight.numel() or torch.is_grad_enabled() or torch.compiler.is_compiling():
+            return super().rms_norm(hidden, weight, eps)
+        # Torch's is a dozen small ops. One row's scale is a plain number.
+        length = torch.linalg.vector_norm(hidden, dtype=torch.promote_types(hidden.dtype, torch.float32)).item()
+        return hidden.mul((length * length / weight.numel() + eps) ** -0.5 if length else 0).mul_(weight)
 
     def fp8_settings(self, method: str, given: dict[str, Any]) -> dict[str, Any]:
         if "opt" in method or given.get("dynamic_quantization"):

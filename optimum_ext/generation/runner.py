@@ -46,7 +46,7 @@ def copy_block(pool: KVPool, source: Tensor, target: Tensor) -> None:
         cache.index_copy_(0, target, cache.index_select(0, source))
 
 
-def _slots_of(block: int) -> Tensor:
+def _block_slots(block: int) -> Tensor:
     return torch.arange(block * BLOCK_SIZE, (block + 1) * BLOCK_SIZE)
 
 
@@ -72,7 +72,7 @@ class Runner:
         self.pool = State(("kv", num_blocks), allocate_pool(self.decoder, (num_blocks + 1) * BLOCK_SIZE))
 
     def copy_block(self, source: int, target: int) -> None:
-        self.graphs.run(copy_block, _slots_of(source), _slots_of(target), states=(self.pool,), compile=False)
+        self.graphs.run(copy_block, _block_slots(source), _block_slots(target), states=(self.pool,), compile=False)
         self.graphs.backend.step()
 
     def run_prefill(self, chunk: Chunk, row_state: State, shapes: Shapes, eager: bool) -> None:
@@ -156,7 +156,7 @@ class Runner:
         state.logits.index_copy_(0, batch.rows, self.decoder.logits(hidden)[:, 0].float())
 
     def _layers(self, pool: KVPool, batch: Batch, hidden: Tensor) -> Tensor:
-        decoder, slots = self.decoder, Slots(batch.slots.flatten(), _context_slots(batch))
+        decoder, slots = self.decoder, _slots(batch)
         windows, rotaries = decoder.windows(), decoder.rotary(hidden, batch.positions)
         masks = {window: _mask(batch, window, hidden.dtype) for window in dict.fromkeys(windows)}
         for index, layer in enumerate(decoder.layers):
@@ -167,15 +167,16 @@ class Runner:
         return hidden
 
 
-def _context_slots(batch: Batch) -> Tensor | slice | None:
+def _slots(batch: Batch) -> Slots:
     if batch.first_slot is not None:
-        return slice(batch.first_slot, batch.first_slot + batch.context)
+        end = batch.first_slot + batch.context
+        return Slots(slice(end - batch.places.shape[1], end), slice(batch.first_slot, end))
     if batch.block_tables is None:
-        return None
+        return Slots(batch.slots.flatten(), None)
     device = batch.places.device
     slots = (batch.block_tables[:, :, None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE, device=device)).flatten(1)
     is_written = torch.arange(batch.context, device=device) <= batch.places[:, -1:]
-    return slots[:, : batch.context].masked_fill(~is_written, ZERO_SLOT)
+    return Slots(batch.slots.flatten(), slots[:, : batch.context].masked_fill(~is_written, ZERO_SLOT))
 
 
 def _mask(batch: Batch, window: int | None, dtype: torch.dtype) -> Tensor | None:

@@ -76,7 +76,7 @@ def _options(module: nn.Module) -> PatchOptions:
 
 def split_heads(states: Tensor, head_size: int) -> Tensor:
     """[B, L, H * D] to [B, H, L, D], for however many heads this rank holds."""
-    return states.unflatten(-1, (-1, head_size)).transpose(1, 2)
+    return torch.unflatten(states, -1, (-1, head_size)).transpose(1, 2)
 
 
 def attend(

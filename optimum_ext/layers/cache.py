@@ -10,8 +10,10 @@ ZERO_SLOT = 1  # and read from here, so that no query meets stale memory, which 
 
 
 class Slots(NamedTuple):
-    write: Tensor  # [rows * tokens]
-    read: Tensor | slice | None  # [rows, context]; one row's consecutive slots; or None for the new tokens alone
+    """Outside graphs, a lone row whose slots are consecutive has slices, and is read where it lies."""
+
+    write: Tensor | slice  # [rows * tokens]
+    read: Tensor | slice | None  # [rows, context], or None for the new tokens alone
 
 
 class KVCache(nn.Module):
@@ -34,7 +36,10 @@ class KVCache(nn.Module):
 
     def update(self, prev: Tensor, cur: Tensor, dim: int, idx: Slots, inp_seq_len: int) -> Tensor:
         """The quantizer widens whatever this returns, so it returns the context and not the pool."""
-        prev.index_copy_(dim, idx.write, cur.flatten(0, 1))  # an HPU graph can write into a whole tensor, not a view
+        if isinstance(idx.write, slice):
+            prev[idx.write] = cur
+        else:  # an HPU graph can write into a whole tensor, but not into a view
+            prev.index_copy_(dim, idx.write, cur.flatten(0, 1))
         if idx.read is None:
             return cur
         if isinstance(idx.read, slice):

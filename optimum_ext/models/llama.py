@@ -66,15 +66,17 @@ class JoinedLayer:
 
     def __init__(self, layer: "LlamaDecoderLayer") -> None:
         self.attention, mlp = layer.self_attn, layer.mlp
-        self.qkv, self.output, self.gate_up, self.down = (joined.join(*group) for group in self.groups(layer))
+        self.backend = backends.of(mlp.down_proj.weight.device)
+        products = (self.backend.bind_linear(*joined.join(*group)) for group in self.groups(layer))
+        self.qkv, self.output, self.gate_up, self.down = products
         self.norms = [
             (one.weight, one.variance_epsilon) for one in (layer.input_layernorm, layer.post_attention_layernorm)
         ]
+        self.scale = self.attention.scaling
         self.activation = mlp.act_fn.forward
         self.head_size = self.attention.head_dim
         self.heads = len(self.attention.q_proj.weight) // self.head_size
         self.kv_heads = len(self.attention.k_proj.weight) // self.head_size
-        self.backend = backends.of(self.qkv.weight.device)
 
     @staticmethod
     def groups(layer: "LlamaDecoderLayer") -> list[tuple[nn.Linear, ...]]:
@@ -91,16 +93,14 @@ class JoinedLayer:
 
     def __call__(self, hidden: Tensor, rotary: Rotary, paged: PagedKV) -> Tensor:
         backend, rotated = self.backend, self.heads + self.kv_heads
-        qkv = backend.linear(backend.rms_norm(hidden, *self.norms[0]), *self.qkv)
+        qkv = self.qkv(backend.rms_norm(hidden, *self.norms[0]))
         qk, v = split_heads(qkv, self.head_size).split_with_sizes([rotated, self.kv_heads], 1)
         q, k = backend.rotate(qk, *rotary).split_with_sizes([self.heads, self.kv_heads], 1)
         k, v = paged.update(self.attention, k, v)
-        output, _ = attend(
-            self.attention, q, k, v, paged.mask, causal=True, scale=self.attention.scaling, plain_mask=True
-        )
-        hidden = hidden + backend.linear(output, *self.output)
-        gate, up = backend.linear(backend.rms_norm(hidden, *self.norms[1]), *self.gate_up).chunk(2, -1)
-        return hidden + backend.linear(self.activation(gate) * up, *self.down)
+        output, _ = attend(self.attention, q, k, v, paged.mask, causal=True, scale=self.scale, plain_mask=True)
+        hidden = hidden + self.output(output)
+        gate, up = self.gate_up(backend.rms_norm(hidden, *self.norms[1])).chunk(2, -1)
+        return hidden + self.down(self.activation(gate) * up)
 
 
 class Llama(Decoder):
