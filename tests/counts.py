@@ -44,11 +44,17 @@ def mixed_traffic(stock, calls=80):
         yield {**samples.vlm_inputs(stock, rows, seed), "max_new_tokens": chance.randint(4, 12)}
 
 
-def mixed(ours):
+def mixed_figures():
+    """Stock is left out: its attention over eight padded rows of 3,000 tokens is too much for a simulation."""
+    import simcard
+
     stock = samples.vlm("llava_next", {"max_position_embeddings": 4096})
-    calls = list(mixed_traffic(stock))
-    model = optimized(stock, "hpu") if ours else stock.to("hpu")
-    return {"80 mixed calls": lambda: [model.generate(**(one if ours else moved(one, "hpu"))).cpu() for one in calls]}
+    fast, calls = optimized(stock, "hpu"), list(mixed_traffic(stock))
+    with simcard.counting(fresh=True) as counts:
+        for call in calls:
+            fast.generate(**call)
+    evictions = optimum_ext.report(fast).evictions
+    return f"{counts['capture']} captures, {evictions} evicted, {counts['graphs']} compilations"
 
 
 def text_to_image(ours):
@@ -88,7 +94,7 @@ def graphs_beyond_a_plain_call(options):
         with simcard.counting(fresh=not own) as counts:
             for inputs in some:
                 fast.generate(**inputs, max_new_tokens=12, **own)
-    return counts["graphs"]
+    return counts["capture"], counts["graphs"]
 
 
 def four_threads(fast, work):
@@ -117,9 +123,10 @@ def reads_in_64_steps_of_many():
 
 
 def engine_figures():
+    yield f"Mixed traffic: {mixed_figures()}"
     stock = samples.vlm("llava_next")
-    graphs = max(map(graphs_beyond_a_plain_call, everyday_options().values()))
-    yield f"Graphs beyond a plain call's, for any option: {graphs}"
+    captures, graphs = map(max, zip(*map(graphs_beyond_a_plain_call, everyday_options().values()), strict=True))
+    yield f"Beyond a plain call's, for any option: {captures} captures, {graphs} compilations"
     _, steps = four_threads(optimized(stock, "hpu"), requests(stock, 4, 0))
     yield f"Decode steps for four threads of 200 tokens: {steps}"
     yield f"Host reads in 64 steps of generate_many: {reads_in_64_steps_of_many()}"
@@ -139,7 +146,7 @@ if __name__ == "__main__":
     import habana_frameworks.torch  # noqa: F401
 
     print("| Work | Captures | Compilations | Host reads | Data-dependent ops |\n|---|---|---|---|---|")
-    for workload in (short_requests, mixed, text_to_image):
+    for workload in (short_requests, text_to_image):
         stock, ours = (counted(workload(side)) for side in (False, True))
         for name in stock:
             cells = [f"{ours[name][kind]} ({stock[name][kind]})" for kind in ("graphs", "reads", "dynamic")]

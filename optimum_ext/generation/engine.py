@@ -154,7 +154,7 @@ class Engine:
         """A request that cannot fit alone still runs. So does a call whose rows advance in step."""
         size = self.scheduler.blocks.num_blocks
         for group, members in itertools.groupby(self.scheduler.requests, lambda request: request.group):
-            needs = [blocks_for(request.num_tokens) for request in members]
+            needs = [blocks_for(request.num_tokens - request.awaits_last_read) for request in members]
             in_step = sum(needs) + len(needs) if group.host_sampler and len(needs) > 1 else 0
             needed = max(*needs, in_step if self.options.kv_cache_bytes is None else 0)
             if needed > size:

@@ -110,9 +110,12 @@ class Request:
         return len(self.prompt) + self.num_generated
 
     @property
+    def awaits_last_read(self) -> bool:
+        return self.num_unread > 0 and self.num_generated >= self.sampling.max_new_tokens
+
+    @property
     def needs_forward(self) -> bool:
-        awaits_last_read = self.num_unread > 0 and self.num_generated >= self.sampling.max_new_tokens
-        return not (self.has_logits or awaits_last_read or self.finish_reason)
+        return not (self.has_logits or self.awaits_last_read or self.finish_reason)
 
     @property
     def is_decoding(self) -> bool:
