@@ -62,7 +62,7 @@ def test_after_warm_up_mixed_traffic_compiles_nothing(size, stock, target):
         for options in ({}, {"do_sample": True}, {"do_sample": True, "top_k": 0}, {"no_repeat_ngram_size": 2}):
             fast.generate(**calls[0], **options)
     assert later["capture"] == later["compile"] == 0 and (target == "gaudi-eager" or later["graphs"] == 0)
-    assert_generates_as_stock(fast, stock, calls[1])
+    assert fast.generate(**calls[1]).equal(stock.generate(**calls[1]))
 
 
 def test_warm_up_says_what_it_cannot_do(stock, device):

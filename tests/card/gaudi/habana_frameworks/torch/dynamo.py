@@ -1,5 +1,7 @@
 """`hpu_backend`: AOT autograd that keeps input mutations. Only a write into a whole input returns to being in place."""
 
+import operator
+
 import simcard
 import torch
 from torch._dynamo.backends.common import aot_autograd
@@ -9,10 +11,15 @@ from .utils.internal import is_lazy
 aten = torch.ops.aten
 
 
-def _convolve(strides, *arguments):
+def _laid_out(tensor, strides):
     """The host's kernel may choose another layout than the one that was traced."""
-    result = aten.convolution(*arguments)
-    return result.new_empty_strided(result.shape, strides).copy_(result)
+    return tensor if tensor.stride() == strides else tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+def _makes_a_tensor(node):
+    schema, value = getattr(node.target, "_schema", None), node.meta.get("val")
+    is_new = node.target is operator.getitem or (schema and schema.returns and not schema.returns[0].alias_info)
+    return is_new and isinstance(value, torch.Tensor) and value.ndim > 2 and 0 not in value.stride()
 
 
 def _lower(module, example_inputs):
@@ -24,8 +31,10 @@ def _lower(module, example_inputs):
             module.graph.erase_node(node)
         elif destination.op == "placeholder":
             simcard.note("input_copied_whole")
-    for node in module.graph.find_nodes(op="call_function", target=aten.convolution.default):
-        node.target, node.args = _convolve, (node.meta["val"].stride(), *node.args)
+    for node in filter(_makes_a_tensor, list(module.graph.nodes)):
+        with module.graph.inserting_after(node):
+            checked = module.graph.call_function(_laid_out, (node, node.meta["val"].stride()))
+        node.replace_all_uses_with(checked, lambda user, checked=checked: user is not checked)
     module.recompile()
     return torch._functorch.aot_autograd.make_boxed_func(module.forward)
 
