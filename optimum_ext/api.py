@@ -114,7 +114,7 @@ def optimize(
     if fp8:
         group.join(place)
         fp8.apply()
-        shard.restore_hooks(whole)
+    shard.gather_logits(whole)
     for model in components:
         if backend.has_own_linear:
             dense.apply(model, widen=backend.compute_dtype(dtype) != dtype)

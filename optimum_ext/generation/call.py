@@ -46,7 +46,12 @@ class Call:
     attention_mask: Tensor
     inputs: dict[str, Any]  # the model's, copied to the host
     streamer: Any
-    runs_users_code: bool  # so that starting over would show
+    weights_version: int
+
+    @property
+    def runs_users_code(self) -> bool:
+        """Then starting over would show, and the model may be changed during the call."""
+        return self.group.runs_users_hooks or self.streamer is not None
 
     @property
     def pad_token_id(self) -> int:
@@ -94,9 +99,9 @@ def _read(runtime: Generating, vision: Vision | None, kwargs: dict[str, Any], ha
     expanded_ids, expanded_mask = (tensor.repeat_interleave(copies, 0) for tensor in (input_ids, mask))
     processors, criteria = _hooks(model, config, given, input_ids, expanded_mask, torch.device("cpu"))
 
-    runs_users_code = any(given[name] for name in _HOOKS)
+    runs_users_hooks = any(given[name] for name in _HOOKS)
     on_host = (
-        runs_users_code
+        runs_users_hooks
         or any(type(processor) not in _ON_DEVICE for processor in processors)
         or bool(config.stop_strings or config.max_time is not None)
         or bool(config.return_dict_in_generate and (config.output_scores or config.output_logits))
@@ -104,7 +109,7 @@ def _read(runtime: Generating, vision: Vision | None, kwargs: dict[str, Any], ha
     )
     if config.do_sample and runtime.options.ranks > 1:
         ranks.share_random_state()
-    group = Group(options=habana.options)
+    group = Group(options=habana.options, runs_users_hooks=runs_users_hooks)
     group.urgent_tokens = math.inf if given["streamer"] is not None else int(habana.iteration_times is not None)
     sampling = SamplingParams(config.max_length - width) if on_host else _sampling(config, processors, width)
     if on_host:
@@ -126,7 +131,7 @@ def _read(runtime: Generating, vision: Vision | None, kwargs: dict[str, Any], ha
         expanded_mask,
         inputs,
         given["streamer"],
-        runs_users_code or given["streamer"] is not None,
+        runtime.weights_version,
     )
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from .. import compat
-from ..errors import OptimumExtError
+from ..errors import warn
 from ..graphs import trees
 from ..patches import record
 from .call import Call
@@ -37,7 +37,7 @@ class DeferredCache(DynamicCache):
 
 
 def deferred_cache(runtime: Generating, call: Call, sequences: Tensor) -> DeferredCache:
-    version, inputs, copies = runtime.weights_version, call.inputs, len(sequences) // len(call.inputs["input_ids"])
+    version, inputs, copies = call.weights_version, call.inputs, len(sequences) // len(call.inputs["input_ids"])
     mask = call.attention_mask
 
     def extended(**arguments: Any) -> DynamicCache:
@@ -55,7 +55,7 @@ def deferred_cache(runtime: Generating, call: Call, sequences: Tensor) -> Deferr
         with runtime.exclusive():
             runtime.refresh()
             if runtime.weights_version != version:
-                raise OptimumExtError("generate's cache is computed when first used, and the model has changed since.")
+                warn("generate's cache is computed when first used, so it reflects later changes to the model.")
             pixels = {name: inputs[name].to(runtime.model.dtype) for name in inputs.keys() & {"pixel_values"}}
             cache = extended(**{**inputs, **pixels})
             cache.batch_repeat_interleave(copies)

@@ -186,23 +186,30 @@ class Engine:
 
     def _sample_on_host(self, requests: list[Request], shapes: Shapes) -> None:
         logits = self.sampler.logits(requests, shapes.rows(len(requests)), self.graphs.backend.compiles_each_shape)
-        has_nan = logits[:, 0].isnan().tolist()
-        places = {request: place for place, request in enumerate(requests)}
+        for request, has_nan in zip(requests, logits[:, 0].isnan().tolist(), strict=False):
+            self._note_nan(request, has_nan)
+        places, blank = {request: place for place, request in enumerate(requests)}, torch.zeros_like(logits[0])
         for group in dict.fromkeys(request.group for request in requests):
             assert group.host_sampler is not None
-            blank = torch.zeros_like(logits[0])
             own = torch.stack([logits[places[request]] if request in places else blank for request in group.requests])
+            if group.runs_users_hooks:
+                group.logits = own
+                continue
             try:
                 tokens, stopped = group.host_sampler.step(own)
-            except Exception as error:  # the caller's own code, on whichever thread is stepping
+            except Exception as error:  # a setting that stock finds fault with only now
                 self.abort(group, error)
-                continue
-            for request, token, stops in zip(group.requests, tokens, stopped, strict=True):
-                if request in places:
-                    request.has_logits = False
-                    at_length = len(request.output) + 1 == request.sampling.max_new_tokens
-                    reason = None if not stops else "length" if at_length else "stop"
-                    self._append(request, token, has_nan[places[request]], reason)
+            else:
+                self.accept(group, tokens, stopped)
+
+    def accept(self, group: Group, tokens: list[int], stopped: list[bool]) -> None:
+        """Take what a group's host sampler chose."""
+        group.logits = None
+        for request, token, stops in zip(group.requests, tokens, stopped, strict=True):
+            if request.finish_reason is None:
+                request.has_logits = False
+                at_length = len(request.output) + 1 == request.sampling.max_new_tokens
+                self._append(request, token, None if not stops else "length" if at_length else "stop")
 
     def _read_is_due(self) -> bool:
         if self.sampler.unread_steps >= self.graphs.backend.steps_per_read:
@@ -217,12 +224,15 @@ class Engine:
             if request.finish_reason is None:  # a row runs on past its stop token until the host looks
                 at_length = len(request.output) + 1 >= request.sampling.max_new_tokens
                 reason = "stop" if token in request.sampling.stop_token_ids else "length" if at_length else None
-                self._append(request, token, has_nan, reason)
+                self._note_nan(request, has_nan)
+                self._append(request, token, reason)
 
-    def _append(self, request: Request, token: int, has_nan: bool, finish_reason: str | None) -> None:
+    def _note_nan(self, request: Request, has_nan: bool) -> None:
         if has_nan and not request.has_nan:  # it reaches earlier tokens of its chunk too, as 0 times NaN
             request.has_nan = True
             self.scheduler.blocks.clear_cache()
+
+    def _append(self, request: Request, token: int, finish_reason: str | None) -> None:
         request.output.append(token)
         if finish_reason:
             self.scheduler.finish(request, finish_reason)

@@ -80,16 +80,19 @@ def _run(runtime: Generating, call: Call, habana: HabanaKeywords) -> None:
         return 0 if first_is_unread else max(request.num_generated for request in requests)
 
     def has_news() -> bool:
-        return call.group.finished or stream.has_news or (timer.is_on and steps_done() > timer.steps)
+        return call.group.needs_caller or stream.has_news or (timer.is_on and steps_done() > timer.steps)
 
     try:
         runtime.add(call.group)
         while not call.group.finished:
             runtime.run_until(has_news)
+            runtime.sample_here(call.group)
             timer.advance_to(steps_done())
             stream.send()
     finally:
         runtime.abort(call.group)
+        if call.runs_users_code and not call.group.error:
+            runtime.check_unchanged(call.weights_version)
         if habana.clear_graphs:
             with runtime.exclusive():
                 runtime.clear()
@@ -109,7 +112,7 @@ def stock_loop(runtime: Generating, args: tuple[Any, ...], kwargs: dict[str, Any
     if isinstance(kwargs.get("pixel_values"), Tensor):
         kwargs["pixel_values"] = kwargs["pixel_values"].to(model.dtype)
     with (
-        runtime.exclusive(),
+        runtime.lock,
         runtime.graphs.patched_with(habana.options.patch_options),
         contextlib.ExitStack() as stack,
     ):

@@ -115,7 +115,7 @@ class _Run:
                 index, self.num_taken = self.num_taken, self.num_taken + 1
                 try:
                     self.waiting.append(self._job(index, inputs))
-                except OptimumExtError as error:
+                except Exception as error:
                     self._refuse(index, error)
 
     def _job(self, index: int, inputs: Inputs) -> _Job:
@@ -123,20 +123,27 @@ class _Run:
         if not isinstance(input_ids, Tensor) or input_ids.ndim != 2 or len(input_ids) != 1:
             raise InputError("A request is a processor's output for one prompt, with return_tensors='pt'.")
         _refuse_dicts(inputs)
-        arguments = {**self.options, **calls.own_copy(dict(inputs)), "return_dict_in_generate": False}
-        if arguments.get("max_new_tokens") is None:
-            arguments.pop("max_new_tokens", None)
-            arguments |= {name: self.options[name] for name in self.options.keys() & {"max_new_tokens"}}
+        own = {name: value for name, value in inputs.items() if value is not None or name != "max_new_tokens"}
+        overridden = set(own["generation_config"].to_diff_dict() if own.get("generation_config") else ())
+        if "max_length" in {*own, *overridden}:
+            overridden.add("max_new_tokens")
+        shared = {name: value for name, value in self.options.items() if name not in overridden}
+        arguments = {**shared, **calls.own_copy(own), "return_dict_in_generate": False}
         if arguments.get("max_new_tokens") is not None:
             check_positive("max_new_tokens", arguments["max_new_tokens"])
         return _Job(index, arguments, HabanaKeywords.take(self.runtime.model, arguments))
 
-    def _refuse(self, index: int, error: OptimumExtError) -> None:
-        if self.on_error is not None:
+    def _refuse(self, index: int, error: Exception) -> None:
+        """A fault that is not the request's, such as a lack of memory, ends the run even with `on_error`."""
+        if isinstance(error, ValueError) and not isinstance(error, OptimumExtError):
+            error = InputError(str(error))
+        if self.on_error is not None and isinstance(error, OptimumExtError):
             self.on_error(index, error)
         elif self.failure is None:
-            self.source, self.failure = None, type(error)(f"Request {index}: {error}")
-            self.failure.__cause__ = error
+            self.source, self.failure = None, error
+            if isinstance(error, OptimumExtError):
+                self.failure = type(error)(f"Request {index}: {error}")
+                self.failure.__cause__ = error
 
     def _start(self, check_weights: bool) -> None:
         if not self.waiting and not self.running:
@@ -152,7 +159,7 @@ class _Run:
         for job in jobs:
             try:
                 self._start_job(job, vision, obstacle)
-            except OptimumExtError as error:
+            except Exception as error:
                 self._refuse(job.index, error)
 
     def _start_job(self, job: _Job, vision: Vision | None, obstacle: Uncovered | None) -> None:
@@ -181,10 +188,15 @@ class _Run:
             group.paused = False
         try:
             while not any(group.finished for group in groups):
-                self.runtime.run_one_step(lambda: any(group.finished for group in groups))
+                self.runtime.run_one_step(lambda: any(group.needs_caller for group in groups))
                 self.timer.advance_to(self.timer.steps + 1)
                 for running in self.running:
-                    running.stream.send()
+                    try:
+                        self.runtime.sample_here(running.call.group)
+                        running.stream.send()
+                    except Exception as error:  # from the caller's own code for this request
+                        running.call.group.error = error
+                        self.runtime.abort(running.call.group)
                 if self._has_room:
                     break
         finally:
@@ -198,10 +210,12 @@ class _Run:
             job, group = running.job, running.call.group
             if group.error is None:
                 running.stream.end()
+                if running.call.runs_users_code:
+                    self.runtime.check_unchanged(running.call.weights_version)
                 self.answers += [(job.index, torch.tensor(request.output)) for request in group.requests]
                 self.runtime.count_fast_call()
             elif not isinstance(group.error, Restart):
-                raise group.error
+                self._refuse(job.index, group.error)
             elif running.call.runs_users_code:
                 self._refuse(job.index, OptimumExtError(f"It was cut short, because {group.error}."))
             else:

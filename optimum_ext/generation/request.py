@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
+from torch import Tensor
 
 from ..models.base import Image
 from ..options import PatchOptions
@@ -135,6 +136,8 @@ class Group:
     options: CallOptions = CallOptions()
     host_sampler: "HostSampler | None" = None
     urgent_tokens: float = 0  # how many of its first tokens the caller wants as soon as they are sampled
+    runs_users_hooks: bool = False  # then its caller runs the host sampler, on `logits`
+    logits: Tensor | None = None
     paused: bool = False  # its caller is not waiting for it
     is_thrashing: bool = False  # and its caller has been told
     error: Exception | None = None
@@ -142,6 +145,10 @@ class Group:
     @property
     def unfinished(self) -> list[Request]:
         return [request for request in self.requests if request.finish_reason is None]
+
+    @property
+    def needs_caller(self) -> bool:
+        return self.finished or self.logits is not None
 
     @property
     def finished(self) -> bool:

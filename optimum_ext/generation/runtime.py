@@ -13,6 +13,7 @@ from .. import models
 from ..errors import OptimumExtError, Uncovered, warn
 from ..graphs.cache import Key
 from ..graphs.runtime import Runtime
+from ..layers import joined
 from ..layers.cache import KVCache
 from ..models.base import Decoder, Vision
 from ..options import RunOptions
@@ -40,6 +41,12 @@ def _sample_of(weight: Tensor) -> Tensor:
     return weight.reshape(-1)[:: weight.numel() // 7 + 1]
 
 
+def _layout(decoder: Decoder, vision: Vision | None) -> tuple[object, ...]:
+    """What the engine's tensors are sized by."""
+    embeddings = decoder.text.get_input_embeddings().weight
+    return embeddings.dtype, embeddings.shape, decoder.vocab_size, len(decoder.layers), type(vision)
+
+
 class Generating(Runtime):
     def __init__(self, model: PreTrainedModel, options: RunOptions) -> None:
         super().__init__(model, options)
@@ -65,9 +72,7 @@ class Generating(Runtime):
         if self.backend.joins_projections and self.graphs.mode != "compile" and not self.graphs.snapshot.obstacle:
             decoder.join_projections()
         self.graphs.refresh()  # what was done just now is no change
-        embeddings = decoder.text.get_input_embeddings().weight
-        layout = (embeddings.dtype, embeddings.shape, decoder.vocab_size, len(decoder.attentions), type(vision))
-        if layout != self._layout:  # what the engine's tensors are sized by
+        if (layout := _layout(decoder, vision)) != self._layout:
             self._layout, self.built_engine = layout, None
             self.clear()
         elif self.built_engine:
@@ -101,7 +106,7 @@ class Generating(Runtime):
         if self.model.training:
             raise Uncovered("the model is in training mode")
         # The engine calls the layers themselves, on padded tensors, and would pass over code around them.
-        if reason := self.graphs.obstacle or self._code_around_forward():
+        if reason := self.halves[0].obstacle() or self.graphs.obstacle or self._code_around_forward():
             raise Uncovered(reason)
         return self.halves
 
@@ -117,6 +122,7 @@ class Generating(Runtime):
     def refresh(self, check_weights: bool = True) -> bool:
         """Notice changes to the model. `check_weights` also reads a few values of each weight from the device."""
         changed = self.graphs.refresh()
+        changed |= not isinstance(self.halves, str) and _layout(*self.halves) != self._layout
         if check_weights:
             self.graphs.invalidate_inputs()
         if check_weights and self.options.prefix_cache and not self.options.measuring and not self.graphs.obstacle:
@@ -131,13 +137,15 @@ class Generating(Runtime):
 
     def close(self) -> None:
         super().close()
-        if not isinstance(self.halves, str) and self.halves[0].joined:
-            self.halves[0].separate_projections()
+        if self.backend.joins_projections:
+            joined.separate(self.model)
 
     def probe(self) -> Tensor:
         """A few values of every weight. They show writes through `.data`, as when an adapter is merged."""
-        weights = (weight for weight in self.model.parameters() if weight.element_size() > 1)
-        return torch.cat([_sample_of(weight) for weight in weights])
+        named = (*self.model.named_parameters(), *self.model.named_buffers())
+        weights = [weight for name, weight in named if not (self.options.quantized and "scale" in name)]  # those move
+        wide = (weight for weight in weights if weight.is_floating_point() and weight.element_size() > 1)
+        return torch.cat([_sample_of(weight) for weight in wide])
 
     @contextlib.contextmanager
     def using_engine(self) -> Iterator[Engine]:
@@ -179,6 +187,23 @@ class Generating(Runtime):
             with self._progress:
                 self._has_driver = False
                 self._progress.notify_all()
+
+    def sample_here(self, group: Group) -> None:
+        """Run the caller's own processors and criteria, if they are due: on its thread, and holding up nobody."""
+        if group.logits is None or group.finished:
+            return
+        assert group.host_sampler is not None
+        with torch.no_grad():
+            tokens, stopped = group.host_sampler.step(group.logits)
+        with self.using_engine() as engine:
+            engine.accept(group, tokens, stopped)
+
+    def check_unchanged(self, weights_version: int) -> None:
+        """The caller's own code has run during a call. If that changed the model, what was cached is void."""
+        with self.exclusive():
+            self.refresh(check_weights=False)
+        if self.weights_version != weights_version:
+            warn("The model was changed during generate, which may have gone on without the change.")
 
     def run_one_step(self, done: Callable[[], bool]) -> None:
         before = self.steps

@@ -41,7 +41,7 @@ class Scheduler:
 
     def begin_step(self) -> CallOptions:
         """The earliest call that is waited for sets the options. Calls with other options take their turn later."""
-        awaited = [request for request in self.requests if not request.group.paused]
+        awaited = [request for request in self.requests if not request.group.paused and request.group.logits is None]
         options = awaited[0].group.options if awaited else CallOptions()
         self.active = [request for request in awaited if request.group.options == options]
         self._prefilling = None

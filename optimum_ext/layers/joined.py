@@ -20,34 +20,42 @@ def is_plain(*layers: nn.Module) -> bool:
 
 
 def join(*layers: nn.Linear) -> Projection:
-    """The layers keep their own parameters, which become views of the result. So there is no second copy."""
+    """The layers keep their own parameters, which now lie in the result's memory. So there is no second copy."""
     biases = [layer.bias for layer in layers if layer.bias is not None]
     return Projection(_stacked([layer.weight for layer in layers]), _stacked(biases) if biases else None)
 
 
-def separate(*layers: nn.Linear) -> None:
-    for weight in (weight for layer in layers for weight in layer.parameters()):
-        if weight.untyped_storage().nbytes() > weight.nbytes:
+def separate(model: nn.Module) -> None:
+    for weight in model.parameters():
+        if _whole_of(weight) is not None:
             weight.data = weight.data.clone()
 
 
+def _whole_of(part: Tensor) -> Tensor | None:
+    return getattr(part.untyped_storage(), "joined_in", None)
+
+
 def _stacked(parts: Sequence[Tensor]) -> Tensor:
-    first, sizes = parts[0].detach(), [len(part) for part in parts]
     if len(parts) == 1:
-        return first
-    if _lie_in_a_row(parts):
-        return first.as_strided((sum(sizes), *first.shape[1:]), first.stride())
-    with torch.inference_mode(first.is_inference()):
-        whole = torch.cat([part.detach() for part in parts])
-        for part, view in zip(parts, whole.split(sizes), strict=True):
-            part.data = view
+        return parts[0].detach()
+    whole = _whole_of(parts[0])
+    if whole is not None and _make_up(parts, whole):
+        return whole
+    with torch.inference_mode(parts[0].is_inference()):
+        whole, start = torch.cat([part.detach() for part in parts]), 0
+        for part in parts:
+            # A storage of its own, not a view: safetensors and accelerate take weights that share one for tied.
+            storage = whole.untyped_storage()[start : start + part.nbytes]
+            storage.joined_in = whole
+            part.data = whole.new_empty(0).set_(storage).view(part.shape)
+            start += part.nbytes
     return whole
 
 
-def _lie_in_a_row(parts: Sequence[Tensor]) -> bool:
-    storage, end = parts[0].untyped_storage().data_ptr(), parts[0].data_ptr()
+def _make_up(parts: Sequence[Tensor], whole: Tensor) -> bool:
+    end = whole.data_ptr()
     for part in parts:
-        if part.untyped_storage().data_ptr() != storage or part.data_ptr() != end or not part.is_contiguous():
+        if part.data_ptr() != end or not part.is_contiguous():
             return False
         end += part.nbytes
-    return True
+    return end == whole.data_ptr() + whole.nbytes

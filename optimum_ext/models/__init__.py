@@ -72,6 +72,4 @@ def split(model: PreTrainedModel) -> tuple[Decoder, Vision | None]:
     decoder = _DECODERS[origin(text)](model, text)
     if not all(map(RULES.find, decoder.attentions)):
         raise Uncovered("its attention layers are not stock")
-    if reason := decoder.obstacle():
-        raise Uncovered(reason)
     return decoder, vision

@@ -107,11 +107,6 @@ class Llama(Decoder):
     def join_projections(self) -> None:
         self.joined = {layer: JoinedLayer(layer) for layer in self.layers if JoinedLayer.fits(layer)}
 
-    def separate_projections(self) -> None:
-        for layer in filter(JoinedLayer.fits, self.layers):
-            for group in JoinedLayer.groups(layer)[::2]:
-                joined.separate(*group)
-
 
 ATTENTION = Rule(attention, obstacle=foreign_masks)
 NORM = Rule(norm, attention=False)

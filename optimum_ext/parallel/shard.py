@@ -1,6 +1,7 @@
 """Tensor parallelism: each rank keeps whole heads, and shares of the MLPs and the output head."""
 
 import functools
+from collections import OrderedDict
 from typing import Any, cast
 
 import torch
@@ -61,18 +62,15 @@ def _shard_head(model: nn.Module, layers: Any, dtype: torch.dtype) -> None:
     model.lm_head = _layer(layers.LinearLayer, head.weight[rows], None if head.bias is None else head.bias[rows], dtype)
     record.record_of(model).vocabulary_padding = (own.start, head.out_features - own.stop)
     record.record_of(model.lm_head).sharded = True
-    restore_hooks(model)
 
 
-def restore_hooks(target: Any) -> None:
-    """The quantizer replaces the head, and may leave its hook behind."""
+def gather_logits(target: Any) -> None:
+    """Have each sharded head return all ranks' scores. It must follow quantizing, which replaces the head."""
     for model in patches.components(target).values():
         if (state := record.find(model)) and state.vocabulary_padding:
-            hooks = model.get_submodule("lm_head")._forward_hooks.values()
-            if not any(getattr(hook, "func", None) is _whole_logits for hook in hooks):
-                model.get_submodule("lm_head").register_forward_hook(
-                    functools.partial(_whole_logits, state.vocabulary_padding)
-                )
+            head = model.get_submodule("lm_head")
+            head._forward_hooks = OrderedDict(head._forward_hooks)  # the quantizer's layer shares the one that it wraps
+            head.register_forward_hook(functools.partial(_whole_logits, state.vocabulary_padding))
 
 
 def _whole_logits(padding: tuple[int, int], head: nn.Module, inputs: Any, share: Tensor) -> Tensor:

@@ -64,7 +64,8 @@ def override(owner: Any, name: str, function: Callable[..., Any]) -> None:
 
 def stock(owner: Any, name: str) -> Callable[..., Any]:
     """The method that `override` displaced."""
-    return owner._optimum_ext.replaced.get(name) or functools.partial(getattr(type(owner), name), owner)
+    state = getattr(owner, ATTRIBUTE, None)
+    return (state.replaced.get(name) if state else None) or functools.partial(getattr(type(owner), name), owner)
 
 
 @contextlib.contextmanager

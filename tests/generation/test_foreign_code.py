@@ -2,12 +2,14 @@
 
 import copy
 import functools
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import peft
 import pytest
 import torch
 import transformers
-from helpers import assert_generates_as_stock, optimized
+from helpers import assert_generates_as_stock, assert_logits_as_stock, optimized
 from targets import EVERY
 from transformers.models.llama import modeling_llama
 
@@ -151,8 +153,52 @@ def test_a_processor_may_call_generate_itself(device):
 
         return model.generate(IDS, max_new_tokens=3, logits_processor=[ban_the_best])
 
-    with pytest.warns(UserWarning, match="inside another call"):
-        assert answer(fast).equal(answer(stock))
+    assert answer(fast).equal(answer(stock)) and optimum_ext.report(fast).fast_calls == 4
+
+
+def test_processors_run_on_their_callers_thread_and_in_its_mode(device):
+    fast, own, start = optimized(samples.decoder("llama"), device), threading.local(), threading.Barrier(3)
+
+    def force(ids, scores):
+        own.calls += 1  # in place, on an inference tensor
+        return scores.index_fill(1, torch.tensor([own.token], device=scores.device), 1e9)
+
+    @torch.inference_mode()
+    def answer(token):
+        own.token, own.calls = token, torch.zeros(())
+        start.wait()
+        return fast.generate(IDS, max_new_tokens=9, logits_processor=[force])[0, 9:].tolist()
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(answer, (5, 6, 7))) == [[5] * 9, [6] * 9, [7] * 9]
+
+
+def test_a_change_made_during_a_call_leaves_nothing_in_the_prefix_cache(device):
+    stock = samples.decoder("llama")
+    fast = optimized(stock, device)
+    weight = fast.model.layers[0].self_attn.k_proj.weight.detach()
+
+    def change(ids, scores):
+        weight.mul_(-1 if ids.shape[1] == 10 else 1)
+        return scores
+
+    with pytest.warns(UserWarning, match="changed during generate"):
+        longer = fast.generate(IDS, max_new_tokens=20, logits_processor=[change], eos_token_id=None)
+    weight.mul_(-1)
+    assert_logits_as_stock(fast, stock, {"input_ids": longer})
+
+
+@pytest.mark.parametrize("change", ["depth", "frequencies"])
+def test_a_change_that_no_parameter_shows(change, device):
+    stock = samples.decoder("llama")
+    fast = optimized(stock, device)
+    for depth in (1, 2):
+        for model in (fast, stock):
+            if change == "depth":
+                model.config.num_hidden_layers = depth
+            else:
+                model.model.rotary_emb.inv_freq.data.mul_(0.1)
+        assert_logits_as_stock(fast, stock, {"input_ids": IDS})
 
 
 @pytest.mark.on("cpu")

@@ -18,7 +18,8 @@ INPUTS = {"input_ids": torch.arange(3, 21).view(2, 9)}
 
 
 def stored_bytes(model):
-    storages = {weight.untyped_storage().data_ptr(): weight.untyped_storage() for weight in model.parameters()}
+    wholes = (getattr(weight.untyped_storage(), "joined_in", weight) for weight in model.parameters())
+    storages = {weight.untyped_storage().data_ptr(): weight.untyped_storage() for weight in wholes}
     return sum(storage.nbytes() for storage in storages.values())
 
 
@@ -37,14 +38,15 @@ def test_a_layer_takes_four_products_and_no_second_copy(family, device, monkeypa
     assert_logits_as_stock(fast, stock, INPUTS)
     assert products_in_a_pass(fast, monkeypatch) == 2 * 4 + 1 and stored_bytes(fast) == stored_bytes(stock)
     fast.save_pretrained(tmp_path)
-    safetensors.torch.save_file(fast.state_dict(), tmp_path / "raw.safetensors")
+    safetensors.torch.save_model(fast, tmp_path / "raw.safetensors")  # which would drop weights that look tied
+    assert safetensors.torch.load_file(tmp_path / "raw.safetensors").keys() == stock.state_dict().keys()
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).state_dict()
     assert loaded.keys() == stock.state_dict().keys() and all(
         map(torch.equal, loaded.values(), stock.state_dict().values())
     )
     assert_logits_as_stock(copy.deepcopy(fast), stock, INPUTS)
     optimum_ext.unpatch(fast)
-    assert all(weight.untyped_storage().nbytes() == weight.nbytes for weight in fast.parameters())
+    assert all(weight.untyped_storage().resizable() for weight in fast.parameters())
 
 
 def test_a_new_weight_or_an_adapter_on_one_of_them_takes_effect(device, monkeypatch):

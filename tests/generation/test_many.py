@@ -169,3 +169,24 @@ def test_what_it_cannot_yield_is_refused_by_name(stock, device):
     with pytest.raises(ValueError, match="Request 0: .*temperature"):
         list(generate_many(fast, work, do_sample=True, temperature=-1.0))
     assert [index for index, _ in generate_many(fast, work, do_sample=True, num_return_sequences=3)] == [0] * 3
+
+
+@pytest.mark.filterwarnings("ignore:optimum_ext")
+@pytest.mark.parametrize(
+    "bad", [{"max_new_token": 3}, {"bad_words_ids": [[500]]}, {"logits_processor": [lambda *_: 1 / 0]}]
+)
+def test_any_fault_of_one_request_waits_for_the_earlier_answers(bad, stock, device):
+    work, found = list(requests(stock, [9, 9, 9])), {}
+    with pytest.raises((ValueError, ZeroDivisionError)):
+        found.update(generate_many(optimized(stock, device), [*work[:2], work[2] | bad]))
+    assert {index: tokens.tolist() for index, tokens in found.items()} == alone(stock, work[:2])
+
+
+def test_a_requests_own_length_wins_and_unpatching_ends_nothing(stock, device):
+    fast, ids = optimized(stock, device), {"input_ids": torch.arange(3, 9)[None]}
+    work = [ids | {"max_length": 7}, ids | {"generation_config": transformers.GenerationConfig(max_new_tokens=12)}, ids]
+    running = generate_many(fast, work, max_new_tokens=20, eos_token_id=None)
+    lengths = [len(next(running)[1])]
+    optimum_ext.unpatch(fast)
+    with pytest.warns(UserWarning, match="stock loop"):
+        assert lengths + [len(tokens) for _, tokens in running] == [1, 12, 20]

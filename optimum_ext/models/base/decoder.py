@@ -44,6 +44,10 @@ class Decoder:
 
     def obstacle(self) -> str | None:
         """Why the engine cannot run this decoder."""
+        if getattr(self.text.config, "is_causal", True) is False:
+            return "its config is not causal"
+        if type(head := self.model.lm_head) is nn.Linear and head.out_features != self.vocab_size:
+            return "its output head does not have the config's vocab_size"
         kind = self.text.rotary_emb.rope_type
         if "dynamic" in kind or kind == "longrope":
             return f"its {kind} rotary embedding changes with the length"
@@ -65,9 +69,6 @@ class Decoder:
 
     def join_projections(self) -> None:
         """Fill `joined`, if the family has such a form. It is asked again whenever the model has changed."""
-
-    def separate_projections(self) -> None:
-        """Give each weight its own memory again."""
 
     def run_layer(self, layer: nn.Module, hidden: Tensor, rotary: Rotary, paged: PagedKV) -> Tensor:
         """The stock layer hands `paged` on to its patched attention."""
