@@ -58,7 +58,6 @@ class Backend:
     compiles_each_shape = False  # even for a lone op outside any graph
     joins_projections = False  # whether one wide product beats several narrow ones
     captures_compiled = False  # whether `graphs="compile"` also captures what it compiles
-    channels_last = False  # whether convolutions are quicker that way
     has_own_linear = False  # whether `linear` can beat torch's
 
     @property

@@ -60,22 +60,21 @@ class Cuda(Backend):
 
     def capture(self, run: Callable[[], Any], device: torch.device, shared: list[Any]) -> Captured:
         graph, stream = torch.cuda.CUDAGraph(), _capture_stream(device)
-        # Recording executes nothing, so the warm-up that CUDA needs is also the one real run.
-        first = run()
-        with torch.cuda.device(device):
-            torch.cuda.synchronize()
-            # One cache's graphs run in turn and their results are copied out at once, so they can share a pool.
-            pool = shared[0].pool() if shared else torch.cuda.graph_pool_handle()
-            try:
-                with _own_workspaces(), torch.cuda.stream(stream):
-                    graph.capture_begin(pool, capture_error_mode="thread_local")
-                    try:
+        # One cache's graphs run in turn and their results are copied out at once, so they can share a pool.
+        pool = shared[0].pool() if shared else torch.cuda.graph_pool_handle()
+        caller = torch.cuda.current_stream(device)
+        stream.wait_stream(caller)
+        try:
+            with torch.cuda.device(device), torch.cuda.stream(stream):
+                first = run()  # recording executes nothing, so the warm-up that CUDA needs is also the one real run
+                try:
+                    with _own_workspaces(), torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                         outputs = run()
-                    finally:
-                        graph.capture_end()
-            except RuntimeError as error:
-                _recover(device, pool)
-                raise CaptureFailed(error.__context__ or error, first) from error
+                except RuntimeError as error:
+                    _recover(device, pool)
+                    raise CaptureFailed(error.__context__ or error, first) from error
+        finally:
+            caller.wait_stream(stream)
         shared.append(graph)
 
         def release() -> None:
