@@ -214,5 +214,8 @@ class Backend:
     def peak_memory(self) -> int:
         return self.api.max_memory_allocated()
 
+    def page_out(self, weight: Tensor) -> None:
+        """Called when a weight has been copied, and will not be read again."""
+
     def free_memory(self) -> None:
         self.api.empty_cache()

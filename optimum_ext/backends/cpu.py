@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import hashlib
 import math
+import mmap
 import platform
 from collections.abc import Callable
 from pathlib import Path
@@ -22,6 +23,7 @@ _BF16_UNITS = _ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported() and torch
 _SMALL_WEIGHT = 1 << 16  # elements; below this oneDNN's set-up costs more than it saves
 _FEW_ROWS = 2  # up to here torch's own bf16 product, which widens in registers, wins
 _STREAMED_ROWS, _PIECES = 16, 16
+_MADV_PAGEOUT = 21  # it loses no data; Python's mmap does not name it
 # MKL leaves cores idle on a short product, and on AMD never uses AVX-512. Its long AVX2 products beat oneDNN's.
 _ONEDNN_ROWS = 0 if not _ONEDNN else math.inf if torch.backends.cpu.get_cpu_capability() == "AVX512" else 128
 
@@ -147,6 +149,13 @@ class Cpu(Backend):
 
     def peak_memory(self) -> int:
         return _resident("VmHWM")
+
+    def page_out(self, weight: Tensor) -> None:
+        """One that is mapped from a checkpoint would stay resident for as long as any other weight of that file."""
+        if platform.system() == "Linux" and not weight.untyped_storage().resizable():
+            before = weight.data_ptr() % mmap.PAGESIZE
+            start, length = ctypes.c_void_p(weight.data_ptr() - before), ctypes.c_size_t(before + weight.nbytes)
+            ctypes.CDLL(None).madvise(start, length, _MADV_PAGEOUT)
 
     def free_memory(self) -> None:
         if platform.libc_ver()[0] == "glibc":

@@ -66,3 +66,14 @@ def test_a_new_weight_or_an_adapter_on_one_of_them_takes_effect(device, monkeypa
     assert products_in_a_pass(fast, monkeypatch) == 4 + (7 + 2) + 1
     assert_logits_as_stock(wrapped.merge_and_unload(), wrapped_stock.merge_and_unload(), INPUTS)
     assert products_in_a_pass(fast, monkeypatch) == 2 * 4 + 1
+
+
+def test_a_mapped_checkpoint_is_whole_after_its_pages_are_given_back(device, tmp_path):
+    stock = samples.decoder("llama", intermediate_size=700)
+    stock.save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    for model in (stock, loaded):  # a write that the file does not hold
+        model.model.layers[0].mlp.up_proj.weight.data.neg_()
+    held = loaded.state_dict()
+    assert_logits_as_stock(optimum_ext.optimize(loaded, device=device, dtype=torch.float32), stock, INPUTS)
+    assert all(map(torch.equal, held.values(), stock.state_dict().values()))
