@@ -14,8 +14,8 @@ from transformers import GenerationConfig, PreTrainedModel
 from .. import compat
 from ..errors import InputError, OptimumExtError, Uncovered
 from ..models.base import Vision
+from ..models.base import prompt as prompts
 from ..parallel import group as ranks
-from . import prompts
 from .habana_keywords import HabanaKeywords
 from .host_sampler import Hook, HostSampler
 from .request import Group, Request, SamplingParams

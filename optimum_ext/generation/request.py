@@ -1,63 +1,18 @@
 """What the engine is asked to do, and how far it has come."""
 
-import functools
-import hashlib
 import random
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-import numpy as np
 from torch import Tensor
 
-from ..models.base import Image
+from ..models.base.prompt import Prompt
 from ..options import PatchOptions
 
 if TYPE_CHECKING:
     from .host_sampler import HostSampler
 
 UNREAD = -1  # stands for a token that has been sampled, but is still on the device
-
-
-def _content_id(digest: bytes) -> int:
-    """A negative number, which no token has."""
-    return -1 - (int.from_bytes(digest[:8], "big") >> 1)
-
-
-@dataclass(eq=False)
-class Prompt:
-    token_ids: list[int]  # without padding
-    images: list[Image] = field(default_factory=list)
-    image_places: list[np.ndarray] = field(default_factory=list)  # the tokens that each image fills
-    positions: np.ndarray | None = None  # rotary, [axes, tokens]; None counts from 0
-    spans: list[range] = field(default_factory=list)  # of tokens that all see each other
-
-    def __len__(self) -> int:
-        return len(self.token_ids)
-
-    def positions_at(self, places: np.ndarray) -> np.ndarray:
-        if self.positions is None:
-            return places
-        in_answer = places - len(self) + self.positions.max() + 1
-        return np.where(places < len(self), self.positions[:, places.clip(max=len(self) - 1)], in_answer)
-
-    def span_around(self, place: int) -> range | None:
-        """The span that a cut just before `place` would split."""
-        return next((span for span in self.spans if span.start < place < span.stop), None)
-
-    @functools.cached_property
-    def is_finite(self) -> bool:
-        tiles = [tile for image in self.images for tile in image.tiles]
-        return all(part.float().sum().isfinite() for tile in tiles for part in tile.inputs.values())
-
-    @functools.cached_property
-    def content(self) -> list[int]:
-        """One number a token. Prompts whose contents start alike have the same keys and values that far."""
-        content = np.array(self.token_ids, dtype=np.int64)
-        for image, places in zip(self.images, self.image_places, strict=True):
-            content[places] = _content_id(image.digest)
-        for span in self.spans:  # its first token already depends on its last
-            content[span.start] = _content_id(hashlib.sha256(content[span.start : span.stop].tobytes()).digest())
-        return content.tolist()
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,10 @@ import random
 import pytest
 
 from optimum_ext.generation.blocks import BLOCK_SIZE, BlockManager
-from optimum_ext.generation.request import Counts, Group, Prompt, Request, SamplingParams
+from optimum_ext.generation.request import Counts, Group, Request, SamplingParams
 from optimum_ext.generation.scheduler import Scheduler
 from optimum_ext.generation.shapes import Shapes
+from optimum_ext.models.base.prompt import Prompt
 
 SHAPES = Shapes(padded=True, bucketed=True)
 

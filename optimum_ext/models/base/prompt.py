@@ -1,0 +1,90 @@
+"""A processor's padded batch, split on the host into one prompt a row."""
+
+import functools
+import hashlib
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...errors import InputError
+from .vision import Image, Vision
+
+
+def _content_id(digest: bytes) -> int:
+    """A negative number, which no token has."""
+    return -1 - (int.from_bytes(digest[:8], "big") >> 1)
+
+
+@dataclass(eq=False)
+class Prompt:
+    token_ids: list[int]  # without padding
+    images: list[Image] = field(default_factory=list)
+    image_places: list[np.ndarray] = field(default_factory=list)  # the tokens that each image fills
+    positions: np.ndarray | None = None  # rotary, [axes, tokens]; None counts from 0
+    spans: list[range] = field(default_factory=list)  # of tokens that all see each other
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    def positions_at(self, places: np.ndarray) -> np.ndarray:
+        if self.positions is None:
+            return places
+        in_answer = places - len(self) + self.positions.max() + 1
+        return np.where(places < len(self), self.positions[:, places.clip(max=len(self) - 1)], in_answer)
+
+    def span_around(self, place: int) -> range | None:
+        """The span that a cut just before `place` would split."""
+        return next((span for span in self.spans if span.start < place < span.stop), None)
+
+    @functools.cached_property
+    def is_finite(self) -> bool:
+        tiles = [tile for image in self.images for tile in image.tiles]
+        return all(part.float().sum().isfinite() for tile in tiles for part in tile.inputs.values())
+
+    @functools.cached_property
+    def content(self) -> list[int]:
+        """One number a token. Prompts whose contents start alike have the same keys and values that far."""
+        content = np.array(self.token_ids, dtype=np.int64)
+        for image, places in zip(self.images, self.image_places, strict=True):
+            content[places] = _content_id(image.digest)
+        for span in self.spans:  # its first token already depends on its last
+            content[span.start] = _content_id(hashlib.sha256(content[span.start : span.stop].tobytes()).digest())
+        return content.tolist()
+
+
+def split(input_ids: Tensor, mask: Tensor, inputs: dict[str, Any], vision: Vision | None) -> list[Prompt]:
+    """The prompts keep views of the tensors in `inputs`, which must be on the host and must not change."""
+    rows = [row[keep] for row, keep in zip(input_ids, mask.bool(), strict=True)]
+    if vision is None:
+        return [Prompt(row.tolist()) for row in rows]
+    has_images = "pixel_values" in inputs and inputs["pixel_values"].numel()
+    images = deque(vision.plan(inputs) if has_images else [])
+    wanted, given = sum(int((row == vision.image_token_id).sum()) for row in rows), sum(map(len, images))
+    if has_images and wanted != given:
+        raise InputError(
+            f"The prompts hold {wanted} image tokens, but the images give {given} features. "
+            "Pass the text and the images through the model's processor together."
+        )
+    return [_prompt(row, images, vision) for row in rows]
+
+
+def _prompt(token_ids: Tensor, remaining: deque[Image], vision: Vision) -> Prompt:
+    places = (token_ids == vision.image_token_id).nonzero().flatten() if remaining else torch.zeros(0)
+    images: list[Image] = []
+    while sum(map(len, images)) < len(places):
+        images.append(remaining.popleft())
+    if sum(map(len, images)) != len(places):
+        raise InputError(f"A prompt's {len(places)} image tokens end in the middle of an image.")
+    image_places = [own.numpy() for own in places.split(list(map(len, images)))] if images else []
+    positions = vision.positions(token_ids, images)
+    return Prompt(
+        token_ids.tolist(),
+        images,
+        image_places,
+        None if positions is None else positions.numpy(),
+        vision.spans(token_ids),
+    )
