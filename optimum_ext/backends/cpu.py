@@ -18,11 +18,21 @@ from torch import Tensor
 from ..errors import OptimumExtError
 from .base import Backend
 
+
+def _field(path: str, name: str) -> str:
+    """An entry of one of Linux's status files, or "" on other systems."""
+    lines = Path(path).read_text().splitlines() if Path(path).exists() else []
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith(name)), "")
+
+
+_INTEL = _field("/proc/cpuinfo", "vendor_id") == "GenuineIntel"
 _ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 _BF16_UNITS = _ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported() and torch.cpu._is_avx512_bf16_supported()
 _SMALL_WEIGHT = 1 << 16  # elements; below this oneDNN's set-up costs more than it saves
-_FEW_ROWS = 2  # up to here torch's own bf16 product, which widens in registers, wins
-_STREAMED_ROWS, _PIECES = 16, 16
+_FEW_ROWS = 16 if _INTEL else 2  # up to here torch's own bf16 product, which widens in registers, wins
+# On Intel's processors MKL streams one row at the memory's speed by itself, and a batch of slices takes twice as long.
+_MKL_ROWS, _STREAMED_ROWS = (2, 0) if _INTEL else (0, 16)
+_PIECES = 16
 _MADV_PAGEOUT = 21  # it loses no data; Python's mmap does not name it
 # MKL leaves cores idle on a short product, and on AMD never uses AVX-512. Its long AVX2 products beat oneDNN's.
 _ONEDNN_ROWS = 0 if not _ONEDNN else math.inf if torch.backends.cpu.get_cpu_capability() == "AVX512" else 128
@@ -97,7 +107,7 @@ class Cpu(Backend):
         rows, pieces = hidden.numel() // hidden.shape[-1], math.gcd(weight.shape[0], _PIECES)
         if 0 < rows <= _STREAMED_ROWS and dtype == torch.float32 and torch.get_num_threads() <= pieces:
             return _streamed(hidden, weight, bias, pieces)
-        if 0 < rows <= _ONEDNN_ROWS:  # it has no backward pass
+        if _MKL_ROWS < rows <= _ONEDNN_ROWS:  # it has no backward pass
             return torch.ops.mkldnn._linear_pointwise(hidden, weight, bias, "none", [], "")
         return F.linear(hidden, weight, bias)
 
@@ -105,7 +115,9 @@ class Cpu(Backend):
         """At one row, the choice of a kernel and the views around it cost a third as much as the product."""
         general, (outputs, width) = super().bind_linear(weight, bias), weight.shape
         pieces = math.gcd(outputs, _PIECES)
-        if weight.dtype != torch.float32 or weight.numel() < _SMALL_WEIGHT or not weight.is_contiguous():
+        if not _STREAMED_ROWS or weight.dtype != torch.float32 or weight.numel() < _SMALL_WEIGHT:
+            return lambda hidden: F.linear(hidden, weight, bias) if hidden.numel() == width else general(hidden)
+        if not weight.is_contiguous():
             return general
         slices = weight.view(pieces, -1, width)
 
@@ -170,12 +182,6 @@ def _streamed(hidden: Tensor, weight: Tensor, bias: Tensor | None, pieces: int) 
         output = output.flatten(0, 1).T.contiguous()
     output = output.view(*leading, -1)
     return output if bias is None else output.add_(bias)
-
-
-def _field(path: str, name: str) -> str:
-    """An entry of one of Linux's status files, or "" on other systems."""
-    lines = Path(path).read_text().splitlines() if Path(path).exists() else []
-    return next((line.partition(":")[2].strip() for line in lines if line.startswith(name)), "")
 
 
 def _resident(name: str) -> int:
