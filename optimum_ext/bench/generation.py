@@ -20,6 +20,11 @@ from .harness import Sample, Setup, Workload
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 NEW_TOKENS = 64
+# Plain prose: after a few unlikely tokens, rounding is amplified so much that two errors cannot be compared.
+_ANSWER = (
+    " The image shows a tabby cat with green eyes, lying on a wooden floor and looking at the camera."
+    " Its fur is brown, with dark stripes along the head and back."
+)
 
 
 class Stamps(list[float]):
@@ -48,8 +53,9 @@ def _load(setup: Setup, side: str, **changes: Any) -> PreTrainedModel:
 
 
 def _forced_logits(setup: Setup, model: PreTrainedModel, side: str, inputs: dict[str, Any]) -> Tensor:
-    """The logits of eight steps, in which every side is given the same tokens: the prompt's last."""
-    forced, width = inputs["input_ids"][0, -8:].tolist(), inputs["input_ids"].shape[1]
+    """The logits of an answer whose tokens every side is given."""
+    forced = _prompter(setup).tokenizer(_ANSWER).input_ids if model.name_or_path else range(200, 232)
+    width = inputs["input_ids"].shape[1]
     output = model.generate(
         **(inputs if side == "ours" else moved(inputs, setup.device)),
         prefix_allowed_tokens_fn=lambda row, ids: [forced[len(ids) - width]],
