@@ -34,8 +34,9 @@ _FEW_ROWS = 16 if _INTEL else 2  # up to here torch's own bf16 product, which wi
 _MKL_ROWS, _STREAMED_ROWS = (2, 0) if _INTEL else (0, 16)
 _PIECES = 16
 _MADV_PAGEOUT = 21  # it loses no data; Python's mmap does not name it
-# MKL leaves cores idle on a short product, and on AMD never uses AVX-512. Its long AVX2 products beat oneDNN's.
-_ONEDNN_ROWS = 0 if not _ONEDNN else math.inf if torch.backends.cpu.get_cpu_capability() == "AVX512" else 128
+# MKL leaves cores idle on a short product, and on AMD never uses AVX-512. Its other long products beat oneDNN's.
+_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+_ONEDNN_ROWS = 0 if not _ONEDNN else 128 if not _AVX512 else 512 if _INTEL else math.inf
 
 
 class Cpu(Backend):
