@@ -13,7 +13,7 @@ from . import backends, models, patches, quantization
 from .compat import accepts
 from .diffusion import network, pipeline
 from .embedding import towers
-from .errors import OptimumExtError
+from .errors import OptimumExtError, warn
 from .generation import generate, many
 from .generation.runtime import add_cache_writers, runtime_of
 from .graphs import saved
@@ -22,7 +22,7 @@ from .options import MAX_GRAPHS, PatchOptions, RunOptions, check_positive
 from .parallel import group, shard
 from .patches import dense, record
 from .patches.moving import move
-from .reporting import Report, describe
+from .reporting import Report, describe, obstacle
 
 T = TypeVar("T")
 
@@ -122,6 +122,8 @@ def optimize(
     if not isinstance(whole, torch.nn.Module):
         pipeline.install(whole)
     backend.step()
+    if reason := obstacle(whole):
+        warn(f"{type(whole).__name__} will not take the fast path: {reason}.")
     return target
 
 
@@ -174,6 +176,7 @@ def _unwrapped(target: Any) -> Any:
 
 
 def _install_runtimes(model: nn.Module, options: RunOptions) -> None:
+    record.record_of(model).is_optimized = True
     if hasattr(model, "lm_head") and hasattr(model, "generate"):
         generate.install(model, options)
         return

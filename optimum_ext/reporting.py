@@ -35,10 +35,13 @@ class Report:
     slow_calls: dict[str, int] = field(default_factory=dict)  # why: calls
     kv_cache_bytes: int = 0
     preemptions: int = 0
+    obstacle: str | None = None  # why the model's main part is not on the fast path
 
     def __str__(self) -> str:
-        lines = []
-        for name in (entry.name for entry in fields(self)):
+        slow = sum(self.slow_calls.values())
+        verdict = f"On the fast path, apart from {slow} slow call(s)." if slow else "On the fast path."
+        lines = [f"Not on the fast path: {self.obstacle}." if self.obstacle else verdict]
+        for name in (entry.name for entry in fields(self) if entry.name != "obstacle"):
             value = getattr(self, name)
             if isinstance(value, dict):
                 is_reasons = any(isinstance(item, str) for item in value.values())
@@ -48,6 +51,20 @@ class Report:
                 value = f"{len(value)} layers"
             lines.append(f"{name.replace('_', ' ') + ':':<16}{value}")
         return "\n".join(lines)
+
+
+def obstacle(target: Any) -> str | None:
+    """Why a pipeline's denoiser, or a model, would not take the fast path now."""
+    main = patches.main_model(target)
+    states = {module: state for module in main.modules() if (state := record.find(module))}
+    runtimes = [state.kind.of(module) for module, state in states.items() if state.kind]
+    is_whole = main in states and states[main].kind
+    if is_whole or (runtimes and not hasattr(main, "generate")):
+        return next(filter(None, (runtime.obstacle() for runtime in runtimes)), None)
+    if not any((state := record.find(module)) and state.is_optimized for _, module in patches.named_modules(target)):
+        return "it has not been through optimize"
+    part = f"{type(main).__name__}" if main is target else f"its denoiser, {type(main).__name__},"
+    return f"{part} is not a supported family, so it runs as in stock, apart from any patched layers"
 
 
 def describe(target: Any) -> Report:
@@ -87,4 +104,7 @@ def describe(target: Any) -> Report:
                 vars(report).update(vars(runtime.counts))
                 if engine := runtime.built_engine:
                     report.prefix_bytes, report.kv_cache_bytes = engine.prefix_bytes, engine.pool_bytes
+    report.obstacle = obstacle(target)
+    if report.obstacle:
+        report.mode = backend.mode("off")
     return report

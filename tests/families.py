@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import checkpoints
 import torch
+import transformers
+import vlms
 
 from optimum_ext.doctor import samples
 
@@ -33,8 +35,16 @@ def dual_encoder_case(model, side="right"):
     return model, inputs, pick
 
 
-def vlm_case(model):
-    inputs = samples.vlm_inputs(model, [(5, [(17, 45)]), (9, [(45, 12)]), (4, [(33, 32)])])
+def siglip2_case(model):
+    """Two images of other shapes, of which the second leaves some patches empty."""
+    model, inputs, pick = dual_encoder_case(model)
+    inputs |= {"pixel_values": torch.randn(2, 12, 48), "spatial_shapes": torch.tensor([[2, 6], [3, 3]])}
+    return model, {**inputs, "pixel_attention_mask": (torch.arange(12) < torch.tensor([[12], [9]])).int()}, pick
+
+
+def vlm_case(model, prompts=samples.vlm_inputs):
+    inputs = prompts(model, [(5, [(17, 45)]), (9, [(45, 12)]), (4, [(33, 32)])])
+    inputs.pop("labels", None)
     return model, inputs, lambda out: out.logits.cpu()[inputs["attention_mask"].bool()]
 
 
@@ -69,6 +79,8 @@ class Row:
     processor: Callable | None = None  # of its real class, for the commands
     pipelines: tuple[str, ...] = ()  # in `checkpoints`
     shards: bool = True
+    fuses: bool = True
+    prompts: Callable = samples.vlm_inputs  # from the model and rows of (text length, image sizes) to inputs
 
     def case(self):
         torch.manual_seed(0)
@@ -80,16 +92,27 @@ class Row:
         return folder
 
 
-def decoder(name):
-    return Row("decoder", functools.partial(samples.decoder, name), decoder_case)
+def decoder(name, **changes):
+    return Row("decoder", functools.partial(samples.decoder, name, **changes), decoder_case)
+
+
+def processed(build, processor, mark="<image>"):
+    """A vision-language model whose inputs come from its processor."""
+    prompts = functools.partial(vlms.inputs, processor, mark)
+    return Row("vlm", build, functools.partial(vlm_case, prompts=prompts), processor, prompts=prompts)
+
+
+def qwen(name, processor):
+    parts = functools.partial(vlms.qwen, name), functools.partial(vlms.qwen_processor, processor)
+    return processed(*parts, "<start><image><end>")
 
 
 def vlm(name, processor=None):
     return Row("vlm", functools.partial(samples.vlm, name), vlm_case, processor)
 
 
-def dual_encoder(name):
-    return Row("dual encoder", functools.partial(samples.clip, name), dual_encoder_case)
+def dual_encoder(name, to_case=dual_encoder_case):
+    return Row("dual encoder", functools.partial(samples.clip, name), to_case)
 
 
 def denoiser(build, inputs, pipelines, shards=True):
@@ -99,17 +122,32 @@ def denoiser(build, inputs, pipelines, shards=True):
 FAMILIES = {
     "clip": dual_encoder("clip"),
     "siglip": dual_encoder("siglip"),
+    "siglip2": dual_encoder("siglip2", siglip2_case),
     "llama": decoder("llama"),
     "mistral": decoder("mistral"),
     "qwen2": decoder("qwen2"),
+    "qwen3": decoder("qwen3"),
+    "gemma": decoder("gemma"),
+    "gemma2": Row("decoder", vlms.gemma2, decoder_case, fuses=False),
+    "gemma3_text": decoder("gemma3_text", **vlms.GEMMA3, final_logit_softcapping=3.0),
     "llava": vlm("llava", checkpoints.llava_processor),
     "llava_next": vlm("llava_next", checkpoints.llava_next_processor),
-    "llava_onevision": vlm("llava_onevision"),  # its processor needs torchvision, and so does SmolVLM2's
+    "llava_onevision": vlm("llava_onevision", vlms.onevision_processor),
     "idefics3": vlm("idefics3", checkpoints.idefics3_processor),
-    "smolvlm": vlm("smolvlm"),
+    "smolvlm": vlm("smolvlm", vlms.smolvlm_processor),
+    "qwen2_vl": qwen("qwen2_vl", "Qwen2VLProcessor"),
+    "qwen2_5_vl": qwen("qwen2_5_vl", "Qwen2_5_VLProcessor"),
+    "qwen3_vl": qwen("qwen3_vl", "Qwen3VLProcessor"),
+    "gemma3": processed(vlms.gemma3, vlms.gemma3_processor, "<start>"),
+    "paligemma": processed(vlms.paligemma, vlms.paligemma_processor),
+    "internvl": processed(vlms.internvl, vlms.internvl_processor),
+    "mistral3": processed(vlms.mistral3, vlms.mistral3_processor),
     "unet": denoiser(samples.unet, unet_inputs, ("sd", "sdxl")),
     "sana": denoiser(samples.sana, sana_inputs, ("sana",), shards=False),
     "flux": denoiser(checkpoints.flux_transformer, flux_inputs, ("flux",), shards=False),
+}
+FAMILIES = {
+    name: row for name, row in FAMILIES.items() if row.kind == "denoiser" or name in transformers.CONFIG_MAPPING
 }
 VLMS = [name for name, row in FAMILIES.items() if row.kind == "vlm"]
 GENERATING = [name for name, row in FAMILIES.items() if row.kind in ("vlm", "decoder")]
@@ -117,5 +155,5 @@ PIPELINES = [pipeline for row in FAMILIES.values() for pipeline in row.pipelines
 
 
 def prompts(name, model, rows, seed=0):
-    """`samples.vlm_inputs`, without the images for a bare decoder."""
-    return samples.vlm_inputs(model, [(length, sizes * (name in VLMS)) for length, sizes in rows], seed)
+    """Inputs for rows of (text length, image sizes), without the images for a bare decoder."""
+    return FAMILIES[name].prompts(model, [(length, sizes * (name in VLMS)) for length, sizes in rows], seed)

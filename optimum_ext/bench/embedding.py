@@ -53,7 +53,7 @@ def clip(setup: Setup) -> Workload:
             texts = batches.texts(model, ids, _BATCH) if side == "ours" else stock(model.get_text_features, padded)
             middle = setup.clock()
             seen = (
-                torch.stack(batches.images(model, images, _BATCH))
+                torch.stack(batches.images(model, ({"pixel_values": one} for one in images.split(1)), _BATCH))
                 if side == "ours"
                 else stock(model.get_image_features, images)
             )

@@ -65,10 +65,9 @@ def decoder(family: str, **changes: Any) -> T.PreTrainedModel:
 def clip(family: str = "clip", **text_changes: Any) -> T.PreTrainedModel:
     text = {**TEXT, "num_attention_heads": 3, "max_position_embeddings": 77, **text_changes}
     text = {key: value for key, value in text.items() if key not in ("head_dim", "num_key_value_heads")}
-    text |= {"projection_size": 32} if family == "siglip" else {}
-    return randomized(
-        T.AutoModel.from_config(T.AutoConfig.for_model(family, text_config=text, vision_config=dict(VISION)))
-    )
+    text |= {"projection_size": 32} if family.startswith("siglip") else {}
+    vision = {**VISION, "num_patches": 16} if family == "siglip2" else dict(VISION)
+    return randomized(T.AutoModel.from_config(T.AutoConfig.for_model(family, text_config=text, vision_config=vision)))
 
 
 def vlm(family: str = "llava_next", text: Any = None, vision: Any = None, **changes: Any) -> T.PreTrainedModel:

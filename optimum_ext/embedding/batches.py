@@ -1,7 +1,7 @@
 """Embedding many texts or images with CLIP or SigLIP."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -33,10 +33,10 @@ def texts(model: PreTrainedModel, ids: list[list[int]], batch_size: int, equal_l
 
 
 @torch.no_grad()
-def images(model: PreTrainedModel, pixels: Iterable[Tensor], batch_size: int) -> list[Tensor]:
-    """Unit embeddings of [3, H, W] images, which are read lazily."""
-    remaining = iter(pixels)
+def images(model: PreTrainedModel, processed: Iterable[Mapping[str, Tensor]], batch_size: int) -> list[Tensor]:
+    """Unit embeddings of images, which are read lazily. Each is the image processor's output for it alone."""
+    remaining = iter(processed)
     rows: list[Tensor] = []
     while batch := list(itertools.islice(remaining, batch_size)):
-        rows += _unit(model.get_image_features(pixel_values=torch.stack(batch)))
+        rows += _unit(model.get_image_features(**{name: torch.cat([one[name] for one in batch]) for name in batch[0]}))
     return rows

@@ -5,7 +5,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import compat, models
+from .. import models
 from ..errors import Uncovered
 from ..graphs import trees
 from ..graphs.buckets import batch_bucket, bucket
@@ -35,7 +35,7 @@ class Encoder(Runtime):
         super().__init__(model, options)
         tower = models.tower_of(model)
         assert tower is not None
-        self.causal = tower.causal
+        self.tower = tower
         self.graphs.compile_by_layer(tower.layers)
 
     def __call__(self, inputs: dict[str, Any]) -> Any:
@@ -49,16 +49,15 @@ class Encoder(Runtime):
         return record.stock(self.model, "forward")(**trees.moved(inputs, self.device))
 
     def encode(self, inputs: dict[str, Any]) -> Any:
-        if "attention_mask" in inputs:
-            inputs = {**inputs, "attention_mask": compat.text_tower_mask(inputs["attention_mask"], self.causal)}
-        return record.stock(self.model, "forward")(**inputs)
+        return self.tower.encode(record.stock(self.model, "forward"), inputs)
 
     def _in_graph(self, inputs: dict[str, Any]) -> Any:
         text = "input_ids" in inputs
         main = inputs.get("input_ids" if text else "pixel_values")
-        tensors = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
-        if main is None or any(tensor.ndim != (2 if text else 4) for tensor in tensors.values()):
+        if main is None:
             raise Uncovered("its inputs have an unusual shape")
+        inputs = self.tower.plan(inputs)
+        tensors = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
         if inputs.get("output_attentions", self.model.config.output_attentions):
             raise Uncovered("output_attentions is set")
         self.graphs.refresh()
@@ -67,7 +66,7 @@ class Encoder(Runtime):
         self.graphs.invalidate_inputs()
         rows, length = main.shape[:2]
         wide_rows, wide_length = batch_bucket(rows) if self.padded else rows, length
-        if text and self.causal and self.padded:
+        if text and self.tower.causal and self.padded:
             limit = self.model.config.max_position_embeddings
             wide_length = max(length, min(bucket(length, _TEXT_STEP, self.options.bucket_size), limit))
         for name, tensor in tensors.items():

@@ -150,6 +150,8 @@ def _check_covered(config: GenerationConfig, inputs: dict[str, Any], vision: Vis
         raise Uncovered(f"it passes {', '.join(asked)}")
     if not isinstance(inputs.get("input_ids"), Tensor):
         raise Uncovered("it has no tensor of input_ids")
+    if vision and (reason := vision.obstacle(inputs)):
+        raise Uncovered(reason)
 
 
 def _checked_ids(model: PreTrainedModel, config: GenerationConfig, inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:
@@ -157,6 +159,8 @@ def _checked_ids(model: PreTrainedModel, config: GenerationConfig, inputs: dict[
     if input_ids.ndim != 2 or not input_ids.numel():
         raise InputError(f"input_ids must be [rows, tokens] and not empty, but its shape is {list(input_ids.shape)}.")
     vocab_size = model.get_input_embeddings().weight.shape[0]
+    if vocab_size <= input_ids.max() == getattr(model.config, "image_token_id", None):
+        raise Uncovered("its image token has no embedding")
     if input_ids.is_floating_point() or input_ids.min() < 0 or input_ids.max() >= vocab_size:
         raise InputError(f"input_ids must be whole numbers from 0 to {vocab_size - 1}. Use this model's own processor.")
     model._prepare_special_tokens(config, True, device="cpu")

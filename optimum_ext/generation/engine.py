@@ -48,7 +48,9 @@ class Engine:
     ) -> None:
         self.graphs, self.options, self.shapes, self.counts = graphs, options, shapes, counts
         self.budget = Budget.of(decoder, vision is not None, options, graphs.backend)
-        self.features = FeaturePool(vision, graphs, self.budget.feature_bytes, counts) if vision else None
+        self.features = (
+            FeaturePool(vision, graphs, self.budget.feature_bytes, shapes.padded, counts) if vision else None
+        )
         self.runner = Runner(decoder, self.features, graphs, self.budget.num_blocks)
         self.sampler = Sampler(graphs, _DEFAULT_ROWS, decoder.vocab_size)
         self.scheduler = self._new_scheduler(self.budget.num_blocks)

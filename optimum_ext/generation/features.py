@@ -2,44 +2,38 @@
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Hashable
-from typing import NamedTuple
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ..graphs.buckets import power_of_two
+from ..graphs.buckets import power_of_two, tile_bucket
 from ..graphs.cache import GraphCache
 from ..graphs.captured import State
-from ..models.base import SEPARATOR, Tile, Vision
+from ..models.base import Tile, Vision
+from ..models.base.gather import Gather, gather
+from ..models.base.prompt import Prompt
 from .request import Counts
 from .scheduler import Chunk
 
-_TEXT = -1  # in an index: the token keeps its own embedding
 _FEWEST_TOKENS, _MOST_KEPT_TOKENS = 8192, 65536
-
-
-class Gather(NamedTuple):
-    rows: Tensor  # [tokens, taps], of the pool
-    weights: Tensor | None  # [tokens, taps], or None for one tap
 
 
 class FeaturePool:
     """Within `max_bytes` it remembers tiles by their content, so that none is encoded twice. Row 0 is for padding."""
 
-    def __init__(self, vision: Vision, graphs: GraphCache, max_bytes: int, counts: Counts) -> None:
+    def __init__(self, vision: Vision, graphs: GraphCache, max_bytes: int, padded: bool, counts: Counts) -> None:
         self.vision, self.graphs, self.counts = vision, graphs, counts
+        self.pads_tiles = padded and not vision.has_fixed_tiles
+        self.batch_sizes = graphs.backend.tile_batches if vision.has_fixed_tiles else (1,)
         self.embeddings = vision.text.get_input_embeddings().weight
-        self.token_bytes = self.embeddings.shape[1] * self.embeddings.element_size()
+        self.width = self.embeddings.shape[1] * (1 + vision.deep_layers)
+        self.token_bytes = self.width * self.embeddings.element_size()
         self.max_kept = min(max_bytes // self.token_bytes, _MOST_KEPT_TOKENS)
         self._allocate(max(self.max_kept, _FEWEST_TOKENS))
 
     def _allocate(self, num_tokens: int) -> None:
         self.num_tokens = num_tokens
-        self.state = State(
-            ("features", num_tokens), self.embeddings.new_empty(num_tokens + 1, self.embeddings.shape[1])
-        )
+        self.state = State(("features", num_tokens), self.embeddings.new_empty(num_tokens + 1, self.width))
         self.clear()
 
     def resize(self, num_tokens: int) -> None:
@@ -67,22 +61,9 @@ class FeaturePool:
 
     def gather(self, chunk: Chunk | None, length: int) -> Gather:
         """Encode the images that a chunk reaches, and say where each of its `length` tokens finds its features."""
-        taps = self.vision.taps
-        index, weights = np.full((length, taps), _TEXT), np.zeros((length, taps), dtype=np.float32)
-        if chunk is not None:
-            prompt = chunk.request.prompt
-            reached = [
-                (image, places, inside)
-                for image, places in zip(prompt.images, prompt.image_places, strict=True)
-                if (inside := (chunk.start <= places) & (places < chunk.stop)).any()
-            ]
-            self._place([tile for image, _, _ in reached for tile in image.tiles])
-            for image, places, inside in reached:
-                rows = np.concatenate([self.known[self._key(tile)] for tile in image.tiles])
-                own, at = image.index.numpy()[inside], places[inside] - chunk.start
-                index[at] = np.where(own < 0, own, rows[own.clip(min=0)])
-                weights[at] = np.eye(1, taps) if image.weights is None else image.weights.numpy()[inside]
-        return Gather(torch.from_numpy(index), torch.from_numpy(weights) if taps > 1 else None)
+        prompt, places = (chunk.request.prompt, range(chunk.start, chunk.stop)) if chunk else (Prompt([]), range(0))
+        self._place([tile for image, _, _ in prompt.images_in(places) for tile in image.tiles])
+        return gather(prompt, places, length, self.vision.taps, lambda tile: self.known[self._key(tile)])
 
     def _place(self, tiles: list[Tile]) -> None:
         wanted = {self._key(tile): tile for tile in tiles}
@@ -97,10 +78,13 @@ class FeaturePool:
         self._evict_until(sum(tile.tokens for missing in alike.values() for tile in missing))
         for missing in alike.values():
             while missing:
-                count = next(size for size in self.graphs.backend.tile_batches if size <= len(missing))
+                count = next(size for size in self.batch_sizes if size <= len(missing))
                 batch, missing = missing[:count], missing[count:]
                 rows = [[self.free.pop() for _ in range(tile.tokens)] for tile in batch]
-                self._encode(batch, rows)
+                shaped = [
+                    self.vision.padded(tile, tile_bucket(tile.tokens)) if self.pads_tiles else tile for tile in batch
+                ]
+                self._encode(shaped, [own + [0] * (shaped[0].tokens - len(own)) for own in rows])
                 self.known.update(zip(map(self._key, batch), rows, strict=True))
                 self.counts.tiles_encoded += count
 
@@ -115,12 +99,3 @@ class FeaturePool:
 
     def encode(self, features: Tensor, inputs: dict[str, Tensor], rows: Tensor) -> None:
         features.index_copy_(0, rows.flatten(), self.vision.encode(**inputs).flatten(0, 1))
-
-    def merge(self, features: Tensor, hidden: Tensor, gather: Gather) -> Tensor:
-        """Put the images' features in place of their tokens' embeddings. Runs in a graph."""
-        taps = F.embedding(gather.rows.clamp(min=0), features)  # [tokens, taps, hidden size]
-        found = taps[:, 0] if gather.weights is None else (taps * gather.weights[..., None]).sum(1).to(hidden.dtype)
-        kind = gather.rows[:, :1]
-        hidden = torch.where(kind >= 0, found, hidden)
-        separator = self.vision.separator
-        return hidden if separator is None else torch.where(kind == SEPARATOR, separator, hidden)

@@ -3,19 +3,21 @@
 A graph knows only its shapes. Which requests it serves, and where their blocks lie, are its inputs.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..backends.base import additive
 from ..graphs.cache import GraphCache
 from ..graphs.captured import State
 from ..layers.cache import SCRATCH_SLOT, ZERO_SLOT, PagedKV, Slots
+from ..layers.masks import decoder_mask
 from ..models.base import Decoder
+from ..models.base.gather import Gather, merge
 from .blocks import BLOCK_SIZE, blocks_for
-from .features import FeaturePool, Gather
+from .features import FeaturePool
 from .request import UNREAD
 from .sampler import RowState
 from .scheduler import Chunk
@@ -35,7 +37,7 @@ class Batch(NamedTuple):
     positions: Tensor  # [axes, rows, tokens], rotary
     slots: Tensor  # [rows, tokens], where their keys and values go
     places: Tensor  # [rows, tokens]
-    horizons: Tensor | None  # [rows, tokens], the last place that each token sees; None if that is its own
+    reach: Tensor | None  # [2, rows, tokens], as `decoder_mask` takes it; None with no spans
     block_tables: Tensor | None  # [rows, blocks]; None if no earlier token is read, or with `first_slot`
     first_slot: int | None  # with no graphs, a lone row whose blocks are consecutive is read where it lies
     context: int  # how many places are read; 0 for the new tokens alone
@@ -103,32 +105,32 @@ class Runner:
 
     def _batch(self, chunks: list[Chunk], size: int, length: int, context: int, shapes: Shapes) -> Batch:
         rows = np.zeros(size, dtype=np.int64)
-        token_ids, places, horizons = np.zeros((3, size, length), dtype=np.int64)
+        (token_ids, places), reach = np.zeros((2, 2, size, length), dtype=np.int64)
         positions = np.zeros((self.decoder.position_axes, size, length), dtype=np.int64)
         slots = np.full((size, length), SCRATCH_SLOT, dtype=np.int64)
         tables = np.zeros((size, blocks_for(context)), dtype=np.int64)
         first_slot = None
+        has_spans = length > 1 and self.features is not None and self.features.vision.has_spans
         for at, (request, start, stop, _) in enumerate(chunks):
             table, real = np.array(request.block_table[: blocks_for(stop)]), np.arange(start, stop)
             rows[at] = request.row or 0
             token_ids[at, : len(real)] = request.token_ids(start, stop)
-            places[at] = horizons[at] = np.arange(start, start + length).clip(max=stop - 1)
-            for span in request.prompt.spans:
-                horizons[at, (span.start <= places[at]) & (places[at] < span.stop)] = span.stop - 1
+            places[at] = np.arange(start, start + length).clip(max=stop - 1)
+            if has_spans:
+                reach[:, at] = request.prompt.reach_at(places[at])
             positions[:, at] = request.prompt.positions_at(places[at])
             slots[at, : len(real)] = table[real // BLOCK_SIZE] * BLOCK_SIZE + real % BLOCK_SIZE
             if context:
                 tables[at, : len(table)] = table
             if context and size == 1 and not shapes.bucketed and (np.diff(table) == 1).all():
                 first_slot = int(table[0]) * BLOCK_SIZE
-        has_spans = length > 1 and self.features is not None and self.features.vision.has_spans
         return Batch(
             rows=torch.from_numpy(rows),
             token_ids=torch.from_numpy(token_ids),
             positions=torch.from_numpy(positions),
             slots=torch.from_numpy(slots),
             places=torch.from_numpy(places),
-            horizons=torch.from_numpy(horizons) if has_spans else None,
+            reach=torch.from_numpy(reach) if has_spans else None,
             block_tables=torch.from_numpy(tables) if context and first_slot is None else None,
             first_slot=first_slot,
             context=context,
@@ -140,8 +142,8 @@ class Runner:
         self, pool: KVPool, state: RowState, features: Tensor, batch: Batch, last: Tensor, gather: Gather
     ) -> None:
         assert self.features is not None
-        hidden = self.features.merge(features, self.decoder.embed(batch.token_ids), gather)
-        self._store_logits(state, batch, self._layers(pool, batch, hidden).index_select(1, last))
+        hidden, deep = merge(self.features.vision, features, self.decoder.embed(batch.token_ids), gather)
+        self._store_logits(state, batch, self._layers(pool, batch, hidden, deep).index_select(1, last))
 
     def prefill_text(self, pool: KVPool, state: RowState, batch: Batch, last: Tensor) -> None:
         hidden = self.decoder.embed(batch.token_ids)
@@ -155,16 +157,12 @@ class Runner:
     def _store_logits(self, state: RowState, batch: Batch, hidden: Tensor) -> None:
         state.logits.index_copy_(0, batch.rows, self.decoder.logits(hidden)[:, 0].float())
 
-    def _layers(self, pool: KVPool, batch: Batch, hidden: Tensor) -> Tensor:
-        decoder, slots = self.decoder, _slots(batch)
-        windows, rotaries = decoder.windows(), decoder.rotary(hidden, batch.positions)
+    def _layers(self, pool: KVPool, batch: Batch, hidden: Tensor, deep: Sequence[Tensor] = ()) -> Tensor:
+        slots, windows = _slots(batch), self.decoder.windows()
         masks = {window: _mask(batch, window, hidden.dtype) for window in dict.fromkeys(windows)}
-        for index, layer in enumerate(decoder.layers):
-            if index:  # so that a lazy device compiles one layer, and finds it again for the others
-                self.graphs.backend.step()
-            paged = PagedKV(pool.keys[index], pool.values[index], slots, masks[windows[index]])
-            hidden = decoder.run_layer(layer, hidden, rotaries[index], paged)
-        return hidden
+        contexts = [PagedKV(k, v, slots, masks[window]) for k, v, window in zip(*pool, windows, strict=False)]
+        # With a step between layers, a lazy device compiles one and finds it again for the others.
+        return self.decoder.run(hidden, batch.positions, contexts, deep, self.graphs.backend.step)
 
 
 def _slots(batch: Batch) -> Slots:
@@ -186,11 +184,7 @@ def _mask(batch: Batch, window: int | None, dtype: torch.dtype) -> Tensor | None
         window = None
     sees_all = length == 1 and batch.first_slot is not None
     # In the kernel's own triangle padding comes last, where no real token looks.
-    is_triangle = not batch.context and batch.horizons is None
+    is_triangle = not batch.context and batch.reach is None
     if window is None and (sees_all or is_triangle):
         return None
-    keys = torch.arange(context, device=batch.places.device)
-    keep = keys <= (batch.places if batch.horizons is None else batch.horizons)[:, None, :, None]
-    if window is not None:
-        keep = keep & (keys > batch.places[:, None, :, None] - window)
-    return additive(keep, dtype)
+    return decoder_mask(batch.places, batch.reach, context, window, dtype)

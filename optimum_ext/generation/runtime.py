@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from .. import models
 from ..errors import OptimumExtError, Uncovered, warn
+from ..graphs import snapshot
 from ..graphs.cache import Key
 from ..graphs.runtime import Runtime
 from ..layers import joined
@@ -101,14 +102,22 @@ class Generating(Runtime):
 
     def covered_halves(self) -> tuple[Decoder, Vision | None]:
         """Raises `Uncovered` if the stock loop must run the model as it was at the last `refresh`."""
-        if isinstance(self.halves, str):
-            raise Uncovered(self.halves)
-        if self.model.training:
-            raise Uncovered("the model is in training mode")
-        # The engine calls the layers themselves, on padded tensors, and would pass over code around them.
-        if reason := self.halves[0].obstacle() or self.graphs.obstacle or self._code_around_forward():
+        if reason := self._why_uncovered(self.graphs.obstacle):
             raise Uncovered(reason)
+        assert not isinstance(self.halves, str)
         return self.halves
+
+    def obstacle(self) -> str | None:
+        reason = self._why_uncovered(snapshot.take(self.model, self.backend.address).obstacle)
+        return reason and f"generate takes the stock loop, because {reason}"
+
+    def _why_uncovered(self, obstacle_to_graphs: str | None) -> str | None:
+        if isinstance(self.halves, str):
+            return self.halves
+        if self.model.training:
+            return "the model is in training mode"
+        # The engine calls the layers themselves, on padded tensors, and would pass over code around them.
+        return self.halves[0].obstacle() or obstacle_to_graphs or self._code_around_forward()
 
     def _code_around_forward(self) -> str | None:
         if reason := provenance.foreign_code(self.model, outermost=("generate",)):

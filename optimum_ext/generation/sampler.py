@@ -69,7 +69,8 @@ def sample(state: RowState, batch: Rows, draws: Draws | None, candidates: int) -
 def _draw(scores: Tensor, draws: Draws, candidates: int) -> Tensor:
     """Temperature, top-k, top-p and min-p as stock applies them, then the inverse of the cumulative distribution."""
     best, token_ids = scores.topk(candidates) if candidates < scores.shape[1] else scores.sort(descending=True)
-    best = best.masked_fill(best < best.gather(1, draws.top_k[:, None] - 1), -torch.inf)
+    kth = (draws.top_k[:, None] - 1).clamp(min=0)  # a saved graph is built again from zeros
+    best = best.masked_fill(best < best.gather(1, kth), -torch.inf)
     chances = (best / draws.temperature[:, None]).softmax(1)
     cumulative = chances.cumsum(1)
     kept = (cumulative - chances < draws.top_p[:, None]) & (chances >= draws.min_p[:, None] * chances[:, :1])

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from ..graphs import trees
+from ..graphs.buckets import tile_bucket
 from ..graphs.cache import Key
 from . import runner, sampler
 from .engine import Engine
@@ -53,9 +54,9 @@ def for_traffic(engine: Engine, max_tokens: int, max_batch_size: int) -> list[Ca
     to_host = engine.graphs.backend.compiles_each_shape
 
     jobs: list[Callable[[], object]] = [partial(sampling.start, None), partial(engine.runner.copy_block, 0, 0)]
-    for tile in features.vision.blank_tiles(max_tokens) if features else []:
+    for tile in features.vision.blank_tiles(sorted(set(map(tile_bucket, lengths)))) if features else []:
         assert features is not None
-        jobs += [partial(features.warm_up, tile, count) for count in engine.graphs.backend.tile_batches]
+        jobs += [partial(features.warm_up, tile, count) for count in features.batch_sizes]
     for length, tokens in shortest.items():
         # After a cached prefix or a preemption, a chunk can start anywhere.
         jobs += [
@@ -74,7 +75,7 @@ def build_for_version_1(engine: Engine, key: Key) -> None:
     """Build what now does the work of a graph from version 1, which had a cache for each batch size and length."""
     arguments, shapes = trees.zeros(key.arguments), engine.shapes
     if key.function == "encode" and engine.features:
-        for tile in engine.features.vision.blank_tiles(0):
+        for tile in engine.features.vision.blank_tiles([]):
             engine.features.warm_up(tile, len(arguments[0]["pixels"]))
     elif key.function == "prefill":
         length, context = len(arguments[0]["ids"]), arguments[1]

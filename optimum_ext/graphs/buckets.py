@@ -16,3 +16,13 @@ def power_of_two(size: int) -> int:
 
 def batch_bucket(rows: int) -> int:
     return power_of_two(rows) if rows <= 8 else bucket(rows, 8)
+
+
+def coarse_bucket(size: int, smallest: int) -> int:
+    """Powers of two, and from 1,024 on also the sizes halfway between them."""
+    return max(power_of_two(size), smallest) if size <= 1024 else bucket(size, 0, power_of_two(size) // 4)
+
+
+def tile_bucket(tokens: int) -> int:
+    """For an image of any size."""
+    return coarse_bucket(tokens, 64)

@@ -14,7 +14,7 @@ from .. import backends
 from ..errors import OptimumExtError, warn
 from ..options import RunOptions
 from ..patches import record
-from . import trees
+from . import snapshot, trees
 from .cache import GraphCache, Key
 from .lock import FairLock
 
@@ -81,6 +81,11 @@ class Runtime:
         if self.graphs.mode != "off" and self.graphs.obstacle:
             self.note_slow_path(f"{self.graphs.obstacle}, so it runs without graphs")
         return changed
+
+    def obstacle(self) -> str | None:
+        """Why a plain call would now leave the fast path. It changes nothing, so it may be asked during a call."""
+        reason = snapshot.take(self.model, self.backend.address).obstacle if self.bucketed else None
+        return reason and f"{reason}, so it runs without graphs"
 
     def clear(self) -> None:
         self.graphs.clear()

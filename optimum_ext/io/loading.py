@@ -23,14 +23,14 @@ def reading(what: str) -> Iterator[None]:
         raise OptimumExtError(f"Cannot load {what}: {cause[:300]}") from error
 
 
-def _check_folder(name: str) -> None:
+def check_folder(name: str, what: str = "model") -> None:
     if not os.path.isdir(name) and (name.startswith((".", "/", "~")) or name.count("/") > 1):
-        raise OptimumExtError(f"There is no model folder {name}.")
+        raise OptimumExtError(f"There is no {what} folder {name}.")
 
 
 def pretrained(loader: Any, name: str, dtype: Any = None, **options: Any) -> Any:
     """`loader.from_pretrained(name)`, for a folder or a hub name."""
-    _check_folder(name)
+    check_folder(name)
     for library in (transformers, diffusers):
         library.utils.logging.disable_progress_bar()
     options = {key: value for key, value in options.items() if value is not None}
@@ -40,6 +40,6 @@ def pretrained(loader: Any, name: str, dtype: Any = None, **options: Any) -> Any
 
 def pipeline_class(name: str, revision: str | None = None) -> str:
     """The name of the class that a diffusers checkpoint was saved from."""
-    _check_folder(name)
+    check_folder(name)
     with reading(f"the model {name}"):
         return diffusers.DiffusionPipeline.load_config(name, revision=revision)["_class_name"]

@@ -58,9 +58,9 @@ class Softmax(nn.Module):
         return torch.softmax(x, dim)
 
 
-def kernels(options: PatchOptions) -> dict[str, nn.Module]:
+def kernels(fused: bool) -> dict[str, nn.Module]:
     """The children that `attend` needs on an attention module."""
-    if options.use_flash_attention:
+    if fused:
         return {"fused_scaled_dot_product_attention": ModuleFusedSDPA()}
     return {"matmul_qk": Matmul(), "softmax": Softmax(), "matmul_av": Matmul()}
 
@@ -91,10 +91,12 @@ def attend(
     dropout: float = 0.0,
     weights: bool = False,
     plain_mask: bool = False,
+    softcap: float | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Attend from [B, H, L, D] to [B, Hkv, S, D]. Returns [B, L, H * D], and the weights if asked.
 
     As in transformers, `causal` applies only with no mask, since a mask already holds the triangle.
+    No fused kernel takes a `softcap` on the scores.
     """
     options = _options(module)
     causal = causal and mask is None and q.shape[2] > 1
@@ -106,8 +108,8 @@ def attend(
         q, k = q.to(v.dtype), k.to(v.dtype)
 
     probabilities = None
-    if weights or not options.use_flash_attention:
-        output, probabilities = _unfused(module, q, k, v, mask, causal, scale, dropout)
+    if weights or softcap or not options.use_flash_attention:
+        output, probabilities = _unfused(module, q, k, v, mask, causal, scale, dropout, softcap)
     else:
         keep = None
         if mask is not None:
@@ -131,6 +133,7 @@ def _unfused(
     causal: bool,
     scale: float | None,
     dropout: float,
+    softcap: float | None,
 ) -> tuple[Tensor, Tensor]:
     batch, heads, length, size = q.shape
     if causal:
@@ -143,6 +146,8 @@ def _unfused(
         q, k = q.to(wide), k.to(wide)
     grouped = (q * (size**-0.5 if scale is None else scale)).reshape(batch, k.shape[1], -1, size)
     scores = matmul_qk(grouped, k.transpose(2, 3)).view(batch, heads, length, -1)
+    if softcap:
+        scores = (scores / softcap).tanh() * softcap
     if mask is not None:
         # A row with every key barred would give NaN. Torch's kernel gives it zeros, and so does this.
         barred = ~mask if mask.dtype == torch.bool else mask.isneginf()

@@ -64,3 +64,15 @@ class PagedKV(NamedTuple):
         k = writers["k_cache"].forward(self.keys, k.transpose(1, 2), self.slots)
         v = writers["v_cache"].forward(self.values, v.transpose(1, 2), self.slots)
         return k.transpose(1, 2), v.transpose(1, 2)
+
+
+class Uncached(NamedTuple):
+    """In place of `PagedKV`, for a pass over whole sequences that keeps nothing."""
+
+    mask: Tensor | None
+
+    def update(self, attention: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        return k, v
+
+
+Context = PagedKV | Uncached

@@ -29,6 +29,7 @@ def _merged(part: str) -> dict[str, Any]:
 RULES = Rules(_merged("rules"), ", ".join(name for family in FAMILIES for name in family.names))
 SHARDS: Mapping[str, tuple[Shard, ...]] = _merged("shards")
 TEXT_TOWERS: Mapping[str, type[Tower]] = _merged("text_towers")
+CAPTIONS: Mapping[str, str] = _merged("captions")
 PIPELINES: Mapping[str, Pipeline] = _merged("pipelines")
 _DECODERS: Mapping[str, type[Decoder]] = _merged("decoders")
 _VISIONS: Mapping[str, type[Vision]] = _merged("visions")
@@ -66,6 +67,8 @@ def split(model: PreTrainedModel) -> tuple[Decoder, Vision | None]:
     if not origin(model) or not hasattr(model, "model"):
         raise Uncovered("it is not a stock model of a supported family")
     vision = vision_of(model)
+    if vision is None and hasattr(model.config, "vision_config"):
+        raise Uncovered(f"{type(model.model).__name__} is not a supported vision-language model")
     text = vision.text if vision else model.model
     if origin(text) not in _DECODERS:
         raise Uncovered(f"its decoder is a {type(text).__name__}")

@@ -39,7 +39,7 @@ class Idefics3(Vision):
             Image.whole(self._tile(pixels, mask)) for pixels, mask in zip(tiles, masks, strict=True) if pixels.any()
         ]
 
-    def blank_tiles(self, max_tokens: int) -> list[Tile]:
+    def blank_tiles(self, lengths: list[int]) -> list[Tile]:
         tower = self.config.vision_config
         pixels = torch.zeros(tower.num_channels, tower.image_size, tower.image_size)
         padded = torch.ones_like(pixels[0], dtype=torch.bool)

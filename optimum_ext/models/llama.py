@@ -2,12 +2,13 @@
 
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 
 from .. import backends, compat
 from ..layers import joined
 from ..layers.attention import attend, kernel_backend, split_heads
-from ..layers.cache import PagedKV
+from ..layers.cache import Context
 from ..patches import origin
 from ..patches.record import stock
 from ..patches.rule import Rule, Shard, foreign_masks
@@ -23,34 +24,38 @@ def attention(
     hidden_states: Tensor,
     position_embeddings: tuple[Tensor, Tensor],
     attention_mask: Tensor | None = None,
-    paged: PagedKV | None = None,
+    paged: Context | None = None,
+    softcap: float | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """`paged` comes from the engine, through the stock layer, with the cache, the mask, and ready rotary tables."""
     if paged is None and foreign_masks(self):
-        return stock(self, "forward")(hidden_states, position_embeddings, attention_mask, **kwargs)
+        return stock(self, "forward")(
+            hidden_states, position_embeddings=position_embeddings, attention_mask=attention_mask, **kwargs
+        )
     q, k, v = (split_heads(part(hidden_states), self.head_dim) for part in (self.q_proj, self.k_proj, self.v_proj))
     if "q_norm" in self._modules:
         q, k = self.q_norm(q), self.k_norm(k)
     backend = kernel_backend(self, q)
     tables = backend.rotary_tables(*position_embeddings) if paged is None else position_embeddings
     q, k = backend.rotate(q, *tables), backend.rotate(k, *tables)
-    if paged is not None:
-        k, v = paged.update(self, k, v)
-        output, weights = attend(self, q, k, v, paged.mask, causal=True, scale=self.scaling, plain_mask=True)
-    else:
+    if paged is None:
         k, v = compat.update_cache(k, v, self.layer_idx, position_embeddings, kwargs)
-        output, weights = attend(
-            self,
-            q,
-            k,
-            v,
-            attention_mask,
-            causal=kwargs.get("is_causal") is not False,
-            scale=self.scaling,
-            dropout=self.attention_dropout if self.training else 0.0,
-            weights=compat.wants_attention_weights(self, kwargs),
-        )
+    else:
+        (k, v), attention_mask = paged.update(self, k, v), paged.mask
+    output, weights = attend(
+        self,
+        q,
+        k,
+        v,
+        attention_mask,
+        causal=paged is not None or (self.is_causal and kwargs.get("is_causal") is not False),
+        scale=self.scaling,
+        dropout=self.attention_dropout if self.training else 0.0,
+        weights=paged is None and compat.wants_attention_weights(self, kwargs),
+        plain_mask=paged is not None,
+        softcap=softcap,
+    )
     return self.o_proj(output), weights
 
 
@@ -59,6 +64,9 @@ def norm(self: "LlamaRMSNorm", hidden_states: Tensor) -> Tensor:
     if hidden_states.dtype != weight.dtype:  # mixed precision: the fused kernels take one dtype
         return stock(self, "forward")(hidden_states)
     return kernel_backend(self, weight).rms_norm(hidden_states, weight, self.variance_epsilon)
+
+
+_HEAD_NORMS = ("q_norm", "k_norm")
 
 
 class JoinedLayer:
@@ -71,6 +79,9 @@ class JoinedLayer:
         self.qkv, self.output, self.gate_up, self.down = products
         self.norms = [
             (one.weight, one.variance_epsilon) for one in (layer.input_layernorm, layer.post_attention_layernorm)
+        ]
+        self.head_norms = [
+            (one.weight, one.variance_epsilon) for name, one in self.attention.named_children() if name in _HEAD_NORMS
         ]
         self.scale = self.attention.scaling
         self.activation = mlp.act_fn.forward
@@ -85,16 +96,20 @@ class JoinedLayer:
 
     @classmethod
     def fits(cls, layer: "LlamaDecoderLayer") -> bool:
-        kinds = {"": "DecoderLayer", "mlp": "MLP", "input_layernorm": "RMSNorm", "post_attention_layernorm": "RMSNorm"}
         family = origin(layer.self_attn).removesuffix("Attention")
-        if any(origin(layer.get_submodule(path)) != family + kind for path, kind in kinds.items()):
-            return False
-        return "q_norm" not in layer.self_attn._modules and all(joined.is_plain(*group) for group in cls.groups(layer))
+        norms = [layer.input_layernorm, layer.post_attention_layernorm]
+        norms += [part for name, part in layer.self_attn.named_children() if name in _HEAD_NORMS]
+        kinds = [(layer, "DecoderLayer"), (layer.mlp, "MLP"), *((part, "RMSNorm") for part in norms)]
+        is_stock = all(origin(part) in (family + kind, f"Qwen2{kind}") for part, kind in kinds)  # Qwen-VL borrows some
+        return is_stock and all(joined.is_plain(*group) for group in cls.groups(layer))
 
-    def __call__(self, hidden: Tensor, rotary: Rotary, paged: PagedKV) -> Tensor:
+    def __call__(self, hidden: Tensor, rotary: Rotary, paged: Context) -> Tensor:
         backend, rotated = self.backend, self.heads + self.kv_heads
         qkv = self.qkv(backend.rms_norm(hidden, *self.norms[0]))
         qk, v = split_heads(qkv, self.head_size).split_with_sizes([rotated, self.kv_heads], 1)
+        if self.head_norms:
+            apart = qk.split_with_sizes([self.heads, self.kv_heads], 1)
+            qk = torch.cat([backend.rms_norm(part, *own) for part, own in zip(apart, self.head_norms, strict=True)], 1)
         q, k = backend.rotate(qk, *rotary).split_with_sizes([self.heads, self.kv_heads], 1)
         k, v = paged.update(self.attention, k, v)
         output, _ = attend(self.attention, q, k, v, paged.mask, causal=True, scale=self.scale, plain_mask=True)
@@ -120,11 +135,11 @@ ATTENTION_SHARD = Shard(
 MLP_SHARD = Shard(("gate_proj", "up_proj"), ("down_proj",))
 
 
-def family(name: str, decoder: type[Decoder]) -> Family:
+def family(name: str, decoder: type[Decoder], attention: Rule = ATTENTION, norm: Rule = NORM) -> Family:
     """A family whose classes are Llama's under another name."""
     return Family(
         names=(name,),
-        rules={f"{name}Attention": ATTENTION, f"{name}RMSNorm": NORM},
+        rules={f"{name}Attention": attention, f"{name}RMSNorm": norm},
         shards={f"{name}Attention": (ATTENTION_SHARD,), f"{name}MLP": (MLP_SHARD,)},
         decoders={f"{name}Model": decoder},
     )

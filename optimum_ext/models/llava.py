@@ -1,30 +1,28 @@
 """LLaVA: any known tower, a projector, and any known decoder. It has no layers of its own to patch."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from .. import compat, models
+from .. import models
 from ..errors import Uncovered
-from .base import Family, Image, Tile, Vision
+from .base import Family, Squares, Vision
 
 
-class Llava(Vision):
+def feature_depths(vision: Vision) -> list[int]:
+    """After how many vision layers the features are read."""
+    chosen = vision.config.vision_feature_layer
+    return [range(len(vision.layers) + 1)[layer] for layer in ([chosen] if isinstance(chosen, int) else chosen)]
+
+
+class Llava(Squares):
     input_names: tuple[str, ...] = ("pixel_values", "image_sizes")
 
     def __init__(self, body: PreTrainedModel) -> None:
         super().__init__(body)
-        module = compat.tower_body(body.vision_tower)
-        if (tower := models.tower_of(module)) is None:
-            raise Uncovered(f"its vision tower is a {type(module).__name__}")
-        self.tower = tower
-
-    @property
-    def layers(self) -> list[nn.Module]:
-        return self.tower.layers
+        if (encoder := models.tower_of(self.tower)) is None:
+            raise Uncovered(f"its vision tower is a {type(self.tower).__name__}")
+        self.encoder = encoder
 
     @property
     def side(self) -> int:
@@ -34,34 +32,15 @@ class Llava(Vision):
     @property
     def tile_tokens(self) -> int:
         dropped = self.config.vision_feature_select_strategy == "default"
-        return self.side**2 + self.tower.class_tokens - dropped
-
-    @property
-    def depths(self) -> list[int]:
-        """After how many vision layers the features are read."""
-        chosen = self.config.vision_feature_layer
-        return [range(len(self.tower.layers) + 1)[layer] for layer in ([chosen] if isinstance(chosen, int) else chosen)]
-
-    def tile(self, pixels: Tensor) -> Tile:
-        size = self.config.vision_config.image_size
-        if pixels.shape[1:] != (size, size):
-            raise Uncovered("its images are not of the vision tower's size")
-        return Tile({"pixels": pixels}, self.tile_tokens)
-
-    def plan(self, inputs: Mapping[str, Any]) -> list[Image]:
-        return [Image.whole(self.tile(pixels)) for pixels in inputs["pixel_values"]]
-
-    def blank_tiles(self, max_tokens: int) -> list[Tile]:
-        tower = self.config.vision_config
-        return [self.tile(torch.zeros(tower.num_channels, tower.image_size, tower.image_size))]
+        return self.side**2 + self.encoder.class_tokens - dropped
 
     def encode(self, pixels: Tensor) -> Tensor:
-        states = self.tower.hidden_states(pixels, self.depths)
+        states = self.encoder.hidden_states(pixels, feature_depths(self))
         features = states[0] if len(states) == 1 else torch.cat(states, -1)
         return self.body.multi_modal_projector(features[:, -self.tile_tokens :])
 
     def unread_modules(self) -> list[nn.Module]:
-        return self.tower.parts_after(max(self.depths))
+        return self.encoder.parts_after(max(feature_depths(self)))
 
 
 FAMILY = Family(names=("LLaVA",), visions={"LlavaModel": Llava})

@@ -62,7 +62,7 @@ def patch_layer(module: nn.Module, rule: Rule, options: PatchOptions) -> None:
         record.override(module, "forward", rule.forward)
     state.options = options
     if rule.attention:
-        for name, child in kernels(options).items():
+        for name, child in kernels(options.use_flash_attention and rule.fusable(module)).items():
             if name not in state.replaced:
                 record.add_child(module, name, child)
 

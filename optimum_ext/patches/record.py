@@ -22,6 +22,7 @@ class Record:
     kind: Any = None  # the class of `runtime`
     run_options: RunOptions | None = None  # set on optimized models, like the rest
     runtime: Any = None
+    is_optimized: bool = False  # on a model, even one that has no runtime
     sharded: bool = False
     heads: range | None = None  # those that this rank holds
     vocabulary_padding: tuple[int, int] | None = None  # the tokens before and after this rank's share of the head

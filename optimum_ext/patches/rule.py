@@ -12,6 +12,7 @@ class Rule:
     forward: Callable[..., Any]
     attention: bool = True
     obstacle: Callable[[Any], str | None] = lambda module: None
+    fusable: Callable[[Any], bool] = lambda module: True  # whether a fused kernel can compute its attention
 
 
 def foreign_masks(attention: Any) -> str | None:

@@ -1,5 +1,6 @@
 """FP8 through Intel Neural Compressor: which layers, from which measurements."""
 
+import re
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from .config import Config
 from .quantizer import Quantizer
 
 _WEIGHTED = ("Linear", "Conv2d", "LinearLayer", "LinearAllreduce")
+_PATCH_EMBEDDING = re.compile(r"(patch_embedding|patch_embeddings\.projection|patch_conv)$")
 _KERNELS = ("ModuleFusedSDPA", "Matmul", "Softmax")
 
 
@@ -61,15 +63,14 @@ class Quantization:
             if kind not in (*_WEIGHTED, *_KERNELS, "KVCache"):
                 continue
             parent, _, child = name.rpartition(".")
-            state = record.find(model.get_submodule(parent))
-            if kind in _KERNELS and not (state and state.options and child in kernels(state.options)):
+            if kind in _KERNELS and child not in _kernels_in_use(model.get_submodule(parent)):
                 continue
             reason = self.config.excludes(name, kind) or self.backend.fp8_obstacle(kind, self.config.method)
             if not self.quantizer.handles(kind):
                 reason = f"the quantizer has no {kind} for {self.backend.name} and this config"
             elif module in idle:
                 reason = "no output needs it"
-            elif weight is first or child == "patch_embedding":
+            elif weight is first or _PATCH_EMBEDDING.search(name):
                 reason = "the library casts inputs to its dtype"
             elif weight is not None and uses[id(weight)] > 1:
                 reason = "its weight is tied to another layer's"
@@ -112,6 +113,13 @@ class Quantization:
         if isinstance(written, Exception):
             raise written
         return written
+
+
+def _kernels_in_use(attention: nn.Module) -> list[str]:
+    state, rule = record.find(attention), models.RULES.find(attention)
+    if not (state and state.options and rule):
+        return []
+    return list(kernels(state.options.use_flash_attention and rule.fusable(attention)))
 
 
 def _unread_modules(model: nn.Module) -> set[nn.Module]:

@@ -51,7 +51,7 @@ def run(config: ZeroShotConfig) -> int:
         files.make_folder(Path(config.output_file).parent)
     family = loading.pretrained(transformers.AutoConfig, name, token=config.token).model_type
     if family not in models.TEXT_TOWERS:
-        raise OptimumExtError(f"{name} is a {family} model. This command takes CLIP or SigLIP.")
+        raise OptimumExtError(f"{name} is a {family} model. This command takes CLIP, SigLIP or SigLIP 2.")
     processor = loading.pretrained(transformers.AutoProcessor, name, token=config.token)
     model = loading.pretrained(transformers.AutoModel, name, "auto", token=config.token)
     sharded = group.under_deepspeed()
@@ -105,11 +105,11 @@ def _token_ids(tokenizer: Any, model: PreTrainedModel, texts: list[str]) -> list
     return tokenizer(texts, truncation=True, max_length=limit, padding=padding).input_ids
 
 
-def _pixels(processor: Any, sources: list[str], depth: int, read: list[str]) -> Iterator[Tensor]:
+def _pixels(processor: Any, sources: list[str], depth: int, read: list[str]) -> Iterator[dict[str, Tensor]]:
     """An image that cannot be read is named and left out, so that the work on the others is not lost."""
 
-    def prepare(source: str) -> Tensor:
-        return processor.image_processor(load_image(source), return_tensors="pt")["pixel_values"][0]
+    def prepare(source: str) -> dict[str, Tensor]:
+        return dict(processor.image_processor(load_image(source), return_tensors="pt"))
 
     quiet = group.rank() != 0 or len(sources) <= depth
     for source, future in tqdm(prefetch.ahead(prepare, sources, depth), total=len(sources), disable=quiet):

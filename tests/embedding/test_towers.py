@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from families import FAMILIES
 from helpers import optimized
 from targets import EVERY, GRAPHS
 
@@ -33,6 +34,17 @@ def test_forward_equals_stock(family, device, target):
     report = optimum_ext.report(fast)
     expected = {"cpu": (0, 0), "ascend": (0, 0), "gaudi-eager": (2, 2 * (3 + 2) - 2)}  # there, each layer is a replay
     assert (report.graphs_built, report.replays) == expected.get(target, (2, 2))
+
+
+@pytest.mark.on("gaudi-lazy", "gaudi-eager", "cuda")
+def test_siglip2_takes_images_of_any_shape_in_one_graph(device):
+    stock, inputs, _ = FAMILIES["siglip2"].case()
+    fast, built = optimized(stock, device), set()
+    for shapes in ([[2, 6], [3, 3]], [[4, 3], [9, 1]]):
+        inputs["spatial_shapes"] = torch.tensor(shapes)
+        assert error(fast(**inputs).logits_per_image, stock(**inputs).logits_per_image) < 1e-5
+        built.add(optimum_ext.report(fast).graphs_built)
+    assert built == {2} and not optimum_ext.report(fast).slow_calls
 
 
 @pytest.mark.on(*GRAPHS)

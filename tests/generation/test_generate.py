@@ -39,11 +39,13 @@ def inputs(stock):
 @pytest.mark.parametrize("family", GENERATING)
 def test_rows_with_two_one_and_no_images(family, device):
     stock = FAMILIES[family].build()
-    stock_cannot_mix = family == "llava_onevision" and transformers.__version__.startswith("4.")
-    fast, inputs = optimized(stock, device), prompts(family, stock, MIXED[stock_cannot_mix:])
+    # There, stock cannot batch some kinds of row, and counts padding into Qwen-VL's positions.
+    in_old_stock = {"llava_onevision": MIXED[1:], "gemma3": MIXED[:2], "qwen2_vl": MIXED[:1], "qwen2_5_vl": MIXED[:1]}
+    rows = in_old_stock.get(family, MIXED) if transformers.__version__.startswith("4.") else MIXED
+    fast, inputs = optimized(stock, device), prompts(family, stock, rows)
     assert_generates_as_stock(fast, stock, inputs)
     assert_logits_as_stock(fast, stock, inputs)
-    assert_generates_as_stock(fast, stock, samples.vlm_inputs(stock, [(7, [])]))
+    assert_generates_as_stock(fast, stock, prompts(family, stock, [(7, [])]))
 
 
 @pytest.mark.on(*EVERY)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from families import VLMS
+from families import FAMILIES, VLMS, prompts
 from helpers import assert_generates_as_stock, optimized
 from targets import EVERY, GRAPHS
 
@@ -24,7 +24,10 @@ def fast(stock, device):
 
 def continued(inputs, tokens, cut=0):
     ids = torch.cat([inputs["input_ids"][:, : inputs["input_ids"].shape[1] - cut], torch.tensor([tokens])], 1)
-    return {**inputs, "input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    marks = {name: inputs[name] for name in ("token_type_ids", "mm_token_type_ids") if name in inputs}
+    marks = {name: torch.nn.functional.pad(mark, (0, len(tokens) - cut)) for name, mark in marks.items()}
+    unlabelled = {name: value for name, value in inputs.items() if name != "labels"}
+    return {**unlabelled, **marks, "input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
 
 def work(fast, stock, inputs, **options):
@@ -45,11 +48,13 @@ def test_a_second_question_pays_for_its_new_tokens(fast, stock):
 
 @pytest.mark.parametrize("family", VLMS)
 def test_the_next_turn_of_a_chat_reuses_the_answer_too(family, device):
-    stock = samples.vlm(family, {"sliding_window": 20} if family == "llava_next" else {})
-    fast, first = optimized(stock, device, bucket_size=8), samples.vlm_inputs(stock, [(9, [(17, 45)])])
+    stock = samples.vlm(family, {"sliding_window": 20}) if family == "llava_next" else FAMILIES[family].build()
+    fast, first = optimized(stock, device, bucket_size=8), prompts(family, stock, [(9, [(17, 45)])])
     options = {"eos_token_id": samples.IMAGE_TOKEN, "min_new_tokens": 12}
     answer = assert_generates_as_stock(fast, stock, first, **options)
-    assert work(fast, stock, continued(first, [*answer[0].tolist(), 5, 6])) == (0, 3)
+    second = continued(first, [*answer[0].tolist(), 5, 6])
+    sees_ahead = family == "paligemma"  # so only its image is kept
+    assert work(fast, stock, second) == (0, second["input_ids"].numel() if sees_ahead else 3)
 
 
 def test_a_system_prompt_is_shared_within_a_batch_and_a_moved_image_is_not_encoded_again(fast, stock):

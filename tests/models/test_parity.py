@@ -34,6 +34,8 @@ def case(name):
 def run(model, inputs, pick, device="cpu", dtype=torch.float32):
     """The output, and the gradients of a random projection of it."""
     model = copy.deepcopy(model).to(device, dtype)
+    if hasattr(model, "lm_head"):
+        model.tie_weights()  # a move to the simulated card cuts the tie
     inputs = {k: v.to(dtype) if torch.is_tensor(v) and v.is_floating_point() else v for k, v in inputs.items()}
     output = pick(model(**moved(inputs, device))).float()
     (output * torch.randn(output.shape, generator=torch.Generator().manual_seed(2))).sum().backward()
@@ -48,7 +50,7 @@ def test_fp32_values_and_gradients(name, fused, device, fused_calls):
     optimum_ext.patch(model, use_flash_attention=fused, flash_attention_recompute=True)
     for ours, stock in zip(run(model, inputs, pick, device), expected, strict=True):
         assert error(ours, stock) < 1e-5
-    assert bool(fused_calls) == fused
+    assert bool(fused_calls) == (fused and (name not in FAMILIES or FAMILIES[name].fuses))
 
 
 @pytest.mark.parametrize("name", CASES)

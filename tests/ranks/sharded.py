@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from families import FAMILIES, GENERATING
+from families import FAMILIES, GENERATING, prompts
 from helpers import assert_generates_as_stock, optimized
 
 import optimum_ext
@@ -30,6 +30,7 @@ def every_family():
         assert error(pick(fast(**moved(inputs, DEVICE))), pick(stock(**inputs))) < 1e-5, name
         assert bool(optimum_ext.report(fast).sharded) == family.shards, name
         if name in GENERATING:
+            inputs = prompts(name, stock, [(5, [(17, 45)])])
             assert_generates_as_stock(fast, stock, inputs, max_new_tokens=3)
 
 
@@ -141,7 +142,7 @@ else:
     checks = (language_models, a_full_pool_with_uneven_shares, shares_and_all_reduces, encoders, unet)
 for check in checks:
     check()
-if RANKS == 2 and DEVICE == "cpu":
+if RANKS in (3, 8) and DEVICE == "cpu":
     every_family()
 if RANKS == 2 and DEVICE == "cpu":
     deepspeeds_own_sharding()

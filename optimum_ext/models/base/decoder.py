@@ -1,12 +1,13 @@
 """The seam between a text decoder and the generation engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ... import compat
 from ...layers.attention import kernel_backend
-from ...layers.cache import PagedKV
+from ...layers.cache import Context
 
 Rotary = tuple[Tensor, ...]  # cosines and sines, as a back end's `rotary_tables` gives them
 
@@ -19,7 +20,7 @@ class Decoder:
     def __init__(self, model: PreTrainedModel, text: PreTrainedModel) -> None:
         """`model` holds the output head, and `text` the layers."""
         self.model, self.text = model, text
-        self.joined: dict[nn.Module, Callable[[Tensor, Rotary, PagedKV], Tensor]] = {}  # quicker forms of some layers
+        self.joined: dict[nn.Module, Callable[[Tensor, Rotary, Context], Tensor]] = {}  # quicker forms of some layers
 
     @property
     def layers(self) -> list[nn.Module]:
@@ -48,9 +49,9 @@ class Decoder:
             return "its config is not causal"
         if type(head := self.model.lm_head) is nn.Linear and head.out_features != self.vocab_size:
             return "its output head does not have the config's vocab_size"
-        kind = self.text.rotary_emb.rope_type
-        if "dynamic" in kind or kind == "longrope":
-            return f"its {kind} rotary embedding changes with the length"
+        for kind in compat.rope_types(self.text.rotary_emb):
+            if "dynamic" in kind or kind == "longrope":
+                return f"its {kind} rotary embedding changes with the length"
         return None
 
     def windows(self) -> list[int | None]:
@@ -70,11 +71,29 @@ class Decoder:
     def join_projections(self) -> None:
         """Fill `joined`, if the family has such a form. It is asked again whenever the model has changed."""
 
-    def run_layer(self, layer: nn.Module, hidden: Tensor, rotary: Rotary, paged: PagedKV) -> Tensor:
+    def run(
+        self,
+        hidden: Tensor,
+        positions: Tensor,
+        contexts: Sequence[Context],
+        deep_features: Sequence[Tensor] = (),
+        between_layers: Callable[[], None] = lambda: None,
+    ) -> Tensor:
+        """All layers, each with its own context. `deep_features` are added to the outputs of the first few."""
+        rotaries = self.rotary(hidden, positions)
+        for index, layer in enumerate(self.layers):
+            if index:
+                between_layers()
+            hidden = self.run_layer(layer, hidden, rotaries[index], contexts[index])
+            if index < len(deep_features):
+                hidden = hidden + deep_features[index]
+        return hidden
+
+    def run_layer(self, layer: nn.Module, hidden: Tensor, rotary: Rotary, paged: Context) -> Tensor:
         """The stock layer hands `paged` on to its patched attention."""
         if layer in self.joined:
             return self.joined[layer](hidden, rotary, paged)
-        return layer(hidden, position_embeddings=rotary, paged=paged)
+        return compat.hidden_states(layer(hidden, position_embeddings=rotary, paged=paged))
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.model.lm_head(self.text.norm(hidden))

@@ -30,4 +30,5 @@ class Family:
     towers: Mapping[str, type[Tower]] = field(default_factory=dict)
     denoisers: Mapping[str, type[Denoiser]] = field(default_factory=dict)
     text_towers: Mapping[str, type[Tower]] = field(default_factory=dict)  # by the dual encoder's `model_type`
+    captions: Mapping[str, str] = field(default_factory=dict)  # by `model_type`, if it has no chat: how to ask for one
     pipelines: Mapping[str, Pipeline] = field(default_factory=dict)  # by how the class's name starts

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...errors import InputError
+from ...errors import InputError, Uncovered
 from .vision import Image, Vision
 
 
@@ -26,6 +26,7 @@ class Prompt:
     image_places: list[np.ndarray] = field(default_factory=list)  # the tokens that each image fills
     positions: np.ndarray | None = None  # rotary, [axes, tokens]; None counts from 0
     spans: list[range] = field(default_factory=list)  # of tokens that all see each other
+    spans_pass_windows: bool = False
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -35,6 +36,24 @@ class Prompt:
             return places
         in_answer = places - len(self) + self.positions.max() + 1
         return np.where(places < len(self), self.positions[:, places.clip(max=len(self) - 1)], in_answer)
+
+    def reach_at(self, places: np.ndarray) -> np.ndarray:
+        """[2, tokens]: the first place that each sees despite a sliding window, and the last that it sees."""
+        first, last = reach = np.stack([places, places])
+        for span in self.spans:
+            inside = (span.start <= places) & (places < span.stop)
+            last[inside] = span.stop - 1
+            if self.spans_pass_windows:
+                first[inside] = span.start
+        return reach
+
+    def images_in(self, places: range) -> list[tuple[Image, np.ndarray, np.ndarray]]:
+        """The images that reach into `places`: each with the tokens that it fills, and which of those are inside."""
+        return [
+            (image, filled, inside)
+            for image, filled in zip(self.images, self.image_places, strict=True)
+            if (inside := (places.start <= filled) & (filled < places.stop)).any()
+        ]
 
     def span_around(self, place: int) -> range | None:
         """The span that a cut just before `place` would split."""
@@ -50,7 +69,8 @@ class Prompt:
         """One number a token. Prompts whose contents start alike have the same keys and values that far."""
         content = np.array(self.token_ids, dtype=np.int64)
         for image, places in zip(self.images, self.image_places, strict=True):
-            content[places] = _content_id(image.digest)
+            positions = b"" if self.positions is None else self.positions[:, places].tobytes()
+            content[places] = _content_id(hashlib.sha256(image.digest + positions).digest())
         for span in self.spans:  # its first token already depends on its last
             content[span.start] = _content_id(hashlib.sha256(content[span.start : span.stop].tobytes()).digest())
         return content.tolist()
@@ -69,10 +89,19 @@ def split(input_ids: Tensor, mask: Tensor, inputs: dict[str, Any], vision: Visio
             f"The prompts hold {wanted} image tokens, but the images give {given} features. "
             "Pass the text and the images through the model's processor together."
         )
-    return [_prompt(row, images, vision) for row in rows]
+    return [_prompt(row, own, images, vision) for row, own in zip(rows, _marks(inputs, mask, vision), strict=True)]
 
 
-def _prompt(token_ids: Tensor, remaining: deque[Image], vision: Vision) -> Prompt:
+def _marks(inputs: dict[str, Any], mask: Tensor, vision: Vision) -> list[Tensor | None]:
+    if vision.marks_name not in inputs:
+        return [None] * len(mask)
+    marks = torch.as_tensor(inputs[vision.marks_name])
+    if marks.shape != mask.shape:
+        raise Uncovered(f"its {vision.marks_name} do not have the shape of input_ids")
+    return [row[keep] for row, keep in zip(marks, mask.bool(), strict=True)]
+
+
+def _prompt(token_ids: Tensor, marks: Tensor | None, remaining: deque[Image], vision: Vision) -> Prompt:
     places = (token_ids == vision.image_token_id).nonzero().flatten() if remaining else torch.zeros(0)
     images: list[Image] = []
     while sum(map(len, images)) < len(places):
@@ -80,11 +109,12 @@ def _prompt(token_ids: Tensor, remaining: deque[Image], vision: Vision) -> Promp
     if sum(map(len, images)) != len(places):
         raise InputError(f"A prompt's {len(places)} image tokens end in the middle of an image.")
     image_places = [own.numpy() for own in places.split(list(map(len, images)))] if images else []
-    positions = vision.positions(token_ids, images)
+    positions = vision.positions(token_ids, marks, images)
     return Prompt(
         token_ids.tolist(),
         images,
         image_places,
         None if positions is None else positions.numpy(),
-        vision.spans(token_ids),
+        vision.spans(token_ids, marks),
+        vision.spans_pass_windows,
     )

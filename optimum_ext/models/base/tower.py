@@ -1,9 +1,13 @@
 """The seam of a transformer encoder: half of CLIP, or the eyes of a vision-language model."""
 
+from collections.abc import Callable
+from typing import Any
+
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ... import compat
+from ...errors import Uncovered
 
 
 class Tower:
@@ -17,6 +21,19 @@ class Tower:
     @property
     def layers(self) -> list[nn.Module]:
         return list(self.module.encoder.layers)
+
+    def plan(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """From the arguments of `forward` to those of `encode`, on the host. Every tensor has a batch axis."""
+        dimensions = 2 if "input_ids" in inputs else 4
+        if any(isinstance(value, Tensor) and value.ndim != dimensions for value in inputs.values()):
+            raise Uncovered("its inputs have an unusual shape")
+        return inputs
+
+    def encode(self, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
+        """What stock's `forward` returns. Runs in a graph."""
+        if "attention_mask" in inputs:
+            inputs = {**inputs, "attention_mask": compat.text_tower_mask(inputs["attention_mask"], self.causal)}
+        return forward(**inputs)
 
     def embed(self, pixels: Tensor) -> Tensor:
         return self.module.embeddings(pixels)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -23,10 +24,10 @@ def _digest(*parts: Tensor) -> bytes:
 
 @dataclass(eq=False)
 class Tile:
-    """One fixed-shape input of the vision tower. Tiles of equal shapes are encoded together."""
+    """One input of the vision tower: a square of fixed size, or all patches of an image of any size."""
 
     inputs: dict[str, Tensor]  # the keywords of `Vision.encode`, without a batch axis
-    tokens: int  # how many of its leading features are real
+    tokens: int  # how many features it gives
 
     @functools.cached_property
     def digest(self) -> bytes:
@@ -40,6 +41,7 @@ class Image:
     tiles: list[Tile]
     index: Tensor  # [tokens, taps]
     weights: Tensor | None = None  # [tokens, taps], or None for one tap
+    grid: tuple[int, int] | None = None  # its height and width in patches, where the prompt's positions follow them
 
     @classmethod
     def whole(cls, tile: Tile) -> "Image":
@@ -54,9 +56,17 @@ class Image:
         return hashlib.sha256(b"".join([layout, *(tile.digest for tile in self.tiles)])).digest()
 
 
+def runs(flags: Tensor) -> list[range]:
+    """The stretches in which `flags` is true."""
+    edges = F.pad(flags.long(), (1, 1)).diff().nonzero().flatten().tolist()
+    return list(map(range, edges[::2], edges[1::2]))
+
+
 class Vision:
     input_names: tuple[str, ...] = ("pixel_values",)  # the processor's outputs that `plan` understands
+    marks_name: str | None = None  # the one among them that gives each token a type
     has_spans = False  # whether `spans` can give any
+    has_fixed_tiles = True  # if not, each is encoded alone, and `padded` first where a new shape is expensive
     taps = 1  # the most features that make up one token
 
     def __init__(self, body: PreTrainedModel) -> None:
@@ -81,23 +91,44 @@ class Vision:
         """The embedding that stands between an image's rows."""
         return None
 
+    @property
+    def spans_pass_windows(self) -> bool:
+        """Whether a span's tokens see each other from outside a sliding window."""
+        return True
+
+    @property
+    def deep_layers(self) -> int:
+        """How many of the decoder's first layers get further features added to their outputs."""
+        return 0
+
+    def obstacle(self, inputs: Mapping[str, Any]) -> str | None:
+        """Why only stock's loop can answer these outputs of the processor."""
+        return None
+
     def plan(self, inputs: Mapping[str, Any]) -> list[Image]:
         """The images among a processor's outputs, in the order in which the prompts use them. Runs on the host."""
         raise NotImplementedError
 
     def encode(self, *args: Any, **kwargs: Any) -> Tensor:
-        """From the stacked inputs of some tiles to [tiles, tokens, hidden size]. Runs in a graph."""
+        """From the stacked inputs of some tiles to [tiles, tokens, hidden size]. Runs in a graph.
+
+        The features of any `deep_layers` follow on the last axis.
+        """
         raise NotImplementedError
 
-    def blank_tiles(self, max_tokens: int) -> list[Tile]:
-        """One tile of every shape that `plan` can give for a prompt this long, to build graphs with."""
+    def padded(self, tile: Tile, tokens: int) -> Tile:
+        """A longer tile, whose leading features are this one's."""
         raise NotImplementedError
 
-    def positions(self, token_ids: Tensor, images: list[Image]) -> Tensor | None:
+    def blank_tiles(self, lengths: list[int]) -> list[Tile]:
+        """One tile of every shape, to build graphs with. Tiles that are not fixed are padded to these `lengths`."""
+        raise NotImplementedError
+
+    def positions(self, token_ids: Tensor, marks: Tensor | None, images: list[Image]) -> Tensor | None:
         """A prompt's rotary positions, [axes, tokens], or None to count from 0. An answer follows the largest."""
         return None
 
-    def spans(self, token_ids: Tensor) -> list[range]:
+    def spans(self, token_ids: Tensor, marks: Tensor | None) -> list[range]:
         """The stretches of one prompt whose tokens all see each other."""
         return []
 

@@ -48,6 +48,16 @@ for _schema, _kernel in _SCHEMAS.items():
         _library.impl(_schema.partition("{")[0] + _overload, _kernel, "CompositeImplicitAutograd")
 
 
+def _softmax(input, dim, input_scale, output_scale, inv_attn_heads=None):
+    assert inv_attn_heads is None
+    return _cast_to((input.float() * input_scale).softmax(dim), output_scale, dtype=torch.float8_e4m3fn)[0]
+
+
+for _name, _scale in (("softmax_fp8", "Tensor"), ("softmax_fp8.Scalar_scales", "float")):
+    _library.define(f"{_name}(Tensor input, int dim, {_scale} a, {_scale} b, Tensor? inv_attn_heads) -> Tensor")
+    _library.impl(_name, _softmax, "CompositeImplicitAutograd")
+
+
 def fp8_fused_sdpa(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, softmax_mode="None",
                    d_scale_q=None, d_scale_k=None, d_scale_v=None, q_scale_s=None, q_scale_o=None, d_scale_s=None,
                    is_amax_s=False, is_amax_o=False, valid_seq_len=None, seq_padding_type="left"):  # fmt: skip

@@ -1,0 +1,37 @@
+"""Vision towers that take an image of any size, as one sequence of patches."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...backends.base import additive
+from .vision import Image, Tile, Vision
+
+
+class AnySize(Vision):
+    """An image is one tile, with a row for each patch in every input. The patches of a token are next to each other."""
+
+    has_fixed_tiles = False
+
+    @property
+    def merge(self) -> int:
+        """The side of a token, in patches."""
+        raise NotImplementedError
+
+    def blank_image(self) -> Image:
+        raise NotImplementedError
+
+    def padded(self, tile: Tile, tokens: int) -> Tile:
+        """`encode` then also gets `keep`, which says which patches are real."""
+        real, patches = tile.tokens * self.merge**2, tokens * self.merge**2
+        inputs = {
+            name: F.pad(part, (0, 0) * (part.ndim - 1) + (0, patches - real)) for name, part in tile.inputs.items()
+        }
+        return Tile({**inputs, "keep": torch.arange(patches) < real}, tokens)
+
+    def blank_tiles(self, lengths: list[int]) -> list[Tile]:
+        return [self.padded(self.blank_image().tiles[0], tokens) for tokens in lengths]
+
+
+def padding_mask(keep: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    return None if keep is None else additive(keep[:, None, None], dtype)

@@ -1,0 +1,45 @@
+"""Gemma: Llama with scaled embeddings, and norms whose weights count from one."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from .. import compat
+from ..layers.attention import kernel_backend
+from ..patches.rule import Rule
+from . import llama
+from .base import Decoder
+
+if TYPE_CHECKING:
+    from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
+
+
+def norm(self: "GemmaRMSNorm", x: Tensor) -> Tensor:
+    """In fp32, as in stock: adding one would round a bf16 weight."""
+    return kernel_backend(self, x).rms_norm(x.float(), 1 + self.weight.float(), self.eps).to(x.dtype)
+
+
+class Gemma(Decoder):
+    def obstacle(self) -> str | None:
+        if self.model.model is self.text and not self.attentions[0].is_causal:  # PaliGemma has a mask of its own
+            return "its attention goes both ways"
+        return super().obstacle()
+
+    def windows(self) -> list[int | None]:
+        return [getattr(layer.self_attn, "sliding_window", None) for layer in self.layers]
+
+    def run(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if compat.mentions(type(self.text).forward, "hidden_size"):  # otherwise the embedding layer has scaled them
+            hidden = hidden * torch.tensor(self.text.config.hidden_size**0.5, dtype=hidden.dtype).item()
+        return super().run(hidden, *args, **kwargs)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits, cap = super().logits(hidden), getattr(self.text.config, "final_logit_softcapping", None)
+        if cap is None or not compat.mentions(type(self.model).forward, "final_logit_softcapping"):
+            return logits
+        return (logits / cap).tanh() * cap
+
+
+NORM = Rule(norm, attention=False)
+FAMILY = llama.family("Gemma", Gemma, norm=NORM)

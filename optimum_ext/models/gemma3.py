@@ -1,0 +1,50 @@
+"""Gemma 3: Gemma with a rotary table for each type of layer, and SigLIP. An image's tokens all see each other."""
+
+from torch import Tensor, nn
+
+from .. import compat
+from ..layers.cache import Context
+from . import gemma, llama
+from .base import Family, Squares
+from .base.decoder import Rotary
+from .base.vision import runs
+
+
+class Gemma3Text(gemma.Gemma):
+    def rotary(self, hidden: Tensor, positions: Tensor) -> list[Rotary]:
+        kinds = self.text.config.layer_types
+        tables = {
+            kind: self.tables(*compat.gemma3_tables(self.text, hidden, positions[0], kind))
+            for kind in dict.fromkeys(kinds)
+        }
+        return [tables[kind] for kind in kinds]
+
+    def run_layer(self, layer: nn.Module, hidden: Tensor, rotary: Rotary, paged: Context) -> Tensor:
+        tables = dict.fromkeys(compat.gemma3_table_keywords(self.text), rotary)
+        return compat.hidden_states(layer(hidden, **tables, paged=paged))
+
+
+class Gemma3(Squares):
+    input_names = ("pixel_values", "token_type_ids")
+    marks_name = "token_type_ids"
+    has_spans = True
+
+    @property
+    def spans_pass_windows(self) -> bool:
+        return compat.mentions(type(self.body).forward, "or_mask_function")
+
+    @property
+    def tile_tokens(self) -> int:
+        return self.config.mm_tokens_per_image
+
+    def spans(self, token_ids: Tensor, marks: Tensor | None) -> list[range]:
+        return [] if marks is None else runs(marks == 1)
+
+
+FAMILY = Family(
+    names=("Gemma 3",),
+    rules={"Gemma3Attention": llama.ATTENTION, "Gemma3RMSNorm": gemma.NORM},
+    shards={"Gemma3Attention": (llama.ATTENTION_SHARD,), "Gemma3MLP": (llama.MLP_SHARD,)},
+    decoders={"Gemma3TextModel": Gemma3Text},
+    visions={"Gemma3Model": Gemma3},
+)

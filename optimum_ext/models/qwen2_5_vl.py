@@ -1,0 +1,52 @@
+"""Qwen2.5-VL: Qwen2-VL whose tower attends within windows, in all but a few layers."""
+
+import torch
+from torch import Tensor
+
+from .. import compat
+from ..layers.bands import band_mask
+from . import llama, qwen2_vl
+from .base import Family, Image, Tile
+from .base.any_size import padding_mask
+
+
+class Qwen25Vl(qwen2_vl.Qwen2Vl):
+    def image(self, pixels: Tensor, grid: Tensor) -> Image:
+        """The patches are sorted by window here, and the image's index puts their features back in order."""
+        image = super().image(pixels, grid)
+        order, bounds = compat.qwen_windows(self.body.visual, grid)
+        inputs = {
+            name: part.unflatten(0, (-1, self.merge**2))[order].flatten(0, 1)
+            for name, part in image.tiles[0].inputs.items()
+        }
+        inputs["windows"] = torch.arange(1, len(bounds)).repeat_interleave(bounds.diff())
+        return Image([Tile(inputs, len(order))], order.argsort()[:, None], grid=image.grid)
+
+    def encode(self, pixels: Tensor, positions: Tensor, keep: Tensor | None = None, **more: Tensor) -> Tensor:
+        tower = self.body.visual
+        hidden = tower.patch_embed(pixels[0])
+        tables = compat.qwen_patch_tables(tower, hidden, positions[0])
+        side = tower.window_size // self.merge // tower.patch_size * self.merge
+        whole = {"mask": padding_mask(keep, hidden.dtype)}
+        windowed = {"bands": band_mask(more["windows"][0], side**2, hidden.dtype)}
+        for number, block in enumerate(tower.blocks):
+            mask = whole if number in tower.fullatt_block_indexes else windowed
+            hidden = block(hidden, cu_seqlens=None, position_embeddings=tables, **mask)
+        return tower.merger(hidden)[None]
+
+
+FAMILY = Family(
+    names=("Qwen2.5-VL",),
+    rules={
+        "Qwen2_5_VLVisionAttention": qwen2_vl.VISION_ATTENTION,
+        "Qwen2_5_VLAttention": qwen2_vl.TEXT_ATTENTION,
+        "Qwen2_5_VLRMSNorm": llama.NORM,
+    },
+    shards={
+        "Qwen2_5_VLVisionAttention": (qwen2_vl.VISION_SHARD,),
+        "Qwen2_5_VLMLP": (llama.MLP_SHARD,),
+        "Qwen2_5_VLAttention": (llama.ATTENTION_SHARD,),
+    },
+    decoders={"Qwen2_5_VLTextModel": qwen2_vl.Qwen2VlText},
+    visions={"Qwen2_5_VLModel": Qwen25Vl},
+)

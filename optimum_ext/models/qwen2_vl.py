@@ -1,0 +1,141 @@
+"""Qwen2-VL: a tower over an image of any size, and Qwen2 with rotary positions for time, height and width."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import compat
+from ..errors import InputError, Uncovered
+from ..layers.attention import attend, kernel_backend, split_heads
+from ..layers.bands import attend_in_bands
+from ..patches.record import stock
+from ..patches.rule import Rule, Shard, foreign_masks
+from . import clip, llama
+from .base import AnySize, Family, Image, Tile
+from .base.any_size import padding_mask
+from .base.decoder import Rotary
+from .qwen2 import Qwen2
+
+if TYPE_CHECKING:
+    from transformers.models.qwen2_vl.modeling_qwen2_vl import Qwen2VLAttention, VisionAttention
+
+
+def vision_attention(
+    self: "VisionAttention",
+    hidden_states: Tensor,
+    cu_seqlens: Tensor | None,
+    *,
+    position_embeddings: tuple[Tensor, Tensor],
+    mask: Tensor | None = None,
+    bands: Tensor | None = None,
+    **kwargs: Any,
+) -> Tensor:
+    """Stock gives the bounds of its images or windows. `encode` gives a `mask` of padding, or one of `bands`."""
+    if cu_seqlens is not None and foreign_masks(self):
+        return stock(self, "forward")(hidden_states, cu_seqlens, position_embeddings=position_embeddings, **kwargs)
+    qkv = split_heads(self.qkv(hidden_states)[None], self.head_dim)
+    qk, v = qkv.split(qkv.shape[1] // 3 * 2, 1)
+    backend = kernel_backend(self, qk)
+    tables = backend.rotary_tables(*(table[None].float() for table in position_embeddings))
+    q, k = backend.rotate(qk.float(), *tables).to(v.dtype).chunk(2, 1)
+    if bands is not None:
+        output = attend_in_bands(self, q, k, v, bands, self.scaling)
+    elif cu_seqlens is None:
+        output, _ = attend(self, q, k, v, mask, scale=self.scaling, plain_mask=True)
+    else:
+        lengths = cu_seqlens.diff().tolist()
+        segments = zip(*(states.split(lengths, 2) for states in (q, k, v)), strict=True)
+        output = torch.cat([attend(self, *segment, scale=self.scaling)[0] for segment in segments], 1)
+    return self.proj(output[0])
+
+
+def text_attention(
+    self: "Qwen2VLAttention", hidden_states: Tensor, *, position_embeddings: Any, **kwargs: Any
+) -> tuple[Tensor, Tensor | None]:
+    if "paged" not in kwargs and not foreign_masks(self):
+        position_embeddings = [compat.qwen_merged_axes(self, table) for table in position_embeddings]
+    return llama.attention(self, hidden_states, position_embeddings, **kwargs)
+
+
+class Qwen2VlText(Qwen2):
+    position_axes = 3
+
+    def rotary(self, hidden: Tensor, positions: Tensor) -> list[Rotary]:
+        tables = (compat.qwen_merged_axes(self.attentions[0], one) for one in self.text.rotary_emb(hidden, positions))
+        return [self.tables(*tables)] * len(self.layers)
+
+
+class Qwen2Vl(AnySize):
+    input_names = ("pixel_values", "image_grid_thw", "mm_token_type_ids")
+    marks_name = "mm_token_type_ids"
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        return list(self.body.visual.blocks)
+
+    @property
+    def merge(self) -> int:
+        return self.body.visual.spatial_merge_size
+
+    def plan(self, inputs: Mapping[str, Any]) -> list[Image]:
+        if "image_grid_thw" not in inputs:
+            raise InputError("This model needs image_grid_thw beside pixel_values. Pass all of the processor's output.")
+        pixels, grids = inputs["pixel_values"], torch.as_tensor(inputs["image_grid_thw"])
+        if (grids[:, 0] != 1).any():
+            raise Uncovered("its images have several frames")
+        counts = grids.prod(-1).tolist()
+        if sum(counts) != len(pixels):
+            raise InputError(f"image_grid_thw counts {sum(counts)} patches, but pixel_values has {len(pixels)}.")
+        return [self.image(own, grid[None]) for own, grid in zip(pixels.split(counts), grids, strict=True)]
+
+    def image(self, pixels: Tensor, grid: Tensor) -> Image:
+        """`grid` is one row of `image_grid_thw`, as [1, 3]."""
+        inputs = {"pixels": pixels, "positions": compat.qwen_patch_positions(self.body.visual, grid)}
+        image = Image.whole(Tile(inputs, len(pixels) // self.merge**2))
+        image.grid = int(grid[0, 1]), int(grid[0, 2])
+        return image
+
+    def blank_image(self) -> Image:
+        patch = self.body.visual.patch_embed
+        values = patch.in_channels * patch.temporal_patch_size * patch.patch_size**2
+        return self.image(torch.zeros(self.merge**2, values), torch.tensor([[1, self.merge, self.merge]]))
+
+    def positions(self, token_ids: Tensor, marks: Tensor | None, images: list[Image]) -> Tensor | None:
+        if not images:
+            return None
+        if marks is not None and not marks.equal((token_ids == self.image_token_id).to(marks.dtype)):
+            raise Uncovered("its mm_token_type_ids do not mark just the image tokens")
+        grids = torch.tensor([[1, *image.grid] for image in images if image.grid])
+        return compat.qwen_prompt_positions(self.body, token_ids, marks, grids)
+
+    def encode(self, pixels: Tensor, positions: Tensor, keep: Tensor | None = None) -> Tensor:
+        tower = self.body.visual
+        hidden = tower.patch_embed(pixels[0])
+        tables, mask = compat.qwen_patch_tables(tower, hidden, positions[0]), padding_mask(keep, hidden.dtype)
+        for block in tower.blocks:
+            hidden = block(hidden, cu_seqlens=None, position_embeddings=tables, mask=mask)
+        return tower.merger(hidden)[None]
+
+
+VISION_ATTENTION = Rule(vision_attention, obstacle=foreign_masks)
+TEXT_ATTENTION = Rule(text_attention, obstacle=foreign_masks)
+VISION_SHARD = Shard(
+    ("qkv",),
+    ("proj",),
+    head_size=lambda attention: attention.head_dim,
+    counts=lambda heads, kv_heads, size: {"num_heads": heads},
+)
+
+FAMILY = Family(
+    names=("Qwen2-VL",),
+    rules={"VisionAttention": VISION_ATTENTION, "Qwen2VLAttention": TEXT_ATTENTION, "Qwen2VLRMSNorm": llama.NORM},
+    shards={
+        "VisionAttention": (VISION_SHARD,),
+        "VisionMlp": (clip.MLP_SHARD,),
+        "Qwen2VLAttention": (llama.ATTENTION_SHARD,),
+    },
+    decoders={"Qwen2VLTextModel": Qwen2VlText},
+    visions={"Qwen2VLModel": Qwen2Vl},
+)

@@ -1,0 +1,78 @@
+"""Qwen3-VL: Qwen2-VL with learned patch positions, and features from inside the tower for the first decoder layers."""
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from .. import compat
+from ..errors import Uncovered
+from ..patches.rule import Shard
+from . import llama, qwen2_vl
+from .base import Family, Image
+from .base.any_size import padding_mask
+from .base.decoder import Rotary
+
+
+class Qwen3VlText(qwen2_vl.Qwen2VlText):
+    def windows(self) -> list[int | None]:
+        return [None] * len(self.layers)
+
+    def rotary(self, hidden: Tensor, positions: Tensor) -> list[Rotary]:
+        """The axes take turns over the frequencies. Stock writes them into views, which no HPU graph can."""
+        embedding = self.text.rotary_emb
+        number = torch.arange(self.head_size // 2, device=hidden.device)
+        chosen = positions[0, ..., None]
+        for axis in (1, 2):
+            is_own = (number % 3 == axis) & (number < 3 * embedding.mrope_section[axis])
+            chosen = torch.where(is_own, positions[axis, ..., None], chosen)
+        angles = (chosen.float() * embedding.inv_freq.float()).repeat(1, 1, 2)
+        tables = ((table * embedding.attention_scaling).to(hidden.dtype) for table in (angles.cos(), angles.sin()))
+        return [self.tables(*tables)] * len(self.layers)
+
+
+class Qwen3Vl(qwen2_vl.Qwen2Vl):
+    def __init__(self, body: PreTrainedModel) -> None:
+        super().__init__(body)
+        if not compat.RESAMPLES_POSITIONS:
+            raise Uncovered("its vision tower needs a newer transformers")
+
+    @property
+    def deep_layers(self) -> int:
+        return sum(number < len(self.layers) for number in self.body.visual.deepstack_visual_indexes)
+
+    def image(self, pixels: Tensor, grid: Tensor) -> Image:
+        image = super().image(pixels, grid)
+        inputs = image.tiles[0].inputs
+        inputs["table_rows"], inputs["table_weights"] = compat.qwen_position_taps(self.body.visual, grid)
+        return image
+
+    def encode(self, pixels: Tensor, positions: Tensor, keep: Tensor | None = None, **more: Tensor) -> Tensor:
+        tower = self.body.visual
+        hidden = tower.patch_embed(pixels[0])
+        learned = (tower.pos_embed(more["table_rows"][0]) * more["table_weights"][0, ..., None]).sum(1)
+        hidden = hidden + learned.to(hidden.dtype)
+        tables, mask = compat.qwen_patch_tables(tower, hidden, positions[0]), padding_mask(keep, hidden.dtype)
+        mergers, deep = dict(zip(tower.deepstack_visual_indexes, tower.deepstack_merger_list, strict=True)), []
+        for number, block in enumerate(tower.blocks):
+            hidden = block(hidden, cu_seqlens=None, position_embeddings=tables, mask=mask)
+            if number in mergers:
+                deep.append(mergers[number](hidden))
+        return torch.cat([tower.merger(hidden), *deep], -1)[None]
+
+
+FAMILY = Family(
+    names=("Qwen3-VL",),
+    rules={
+        "Qwen3VLVisionAttention": qwen2_vl.VISION_ATTENTION,
+        "Qwen3VLTextAttention": llama.ATTENTION,
+        "Qwen3VLTextRMSNorm": llama.NORM,
+    },
+    shards={
+        "Qwen3VLVisionAttention": (qwen2_vl.VISION_SHARD,),
+        "Qwen3VLVisionMLP": (Shard(("linear_fc1",), ("linear_fc2",)),),
+        "Qwen3VLTextAttention": (llama.ATTENTION_SHARD,),
+        "Qwen3VLTextMLP": (llama.MLP_SHARD,),
+    },
+    decoders={"Qwen3VLTextModel": Qwen3VlText},
+    visions={"Qwen3VLModel": Qwen3Vl},
+)

@@ -1,0 +1,50 @@
+"""SigLIP 2 with images of any shape (NaFlex). Its checkpoints for one size are SigLIP models."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers.modeling_outputs import BaseModelOutputWithPooling
+
+from .. import compat
+from ..backends.base import additive
+from ..errors import Uncovered
+from . import clip
+from .base import Family, Tower
+
+
+class Siglip2Vision(Tower):
+    def plan(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """Stock resizes the position table for each image. That is linear, so a resized identity is its matrix."""
+        inputs = {name.removeprefix("pixel_"): value for name, value in inputs.items()}
+        wants_more = inputs.get("output_hidden_states", self.module.config.output_hidden_states)
+        if wants_more or inputs.get("return_dict") is False or {"attention_mask", "spatial_shapes"} - inputs.keys():
+            raise Uncovered("it is asked for more than its last states, or lacks some of the processor's output")
+        embeddings, pixels = self.module.embeddings, inputs["values"]
+        side = embeddings.position_embedding_size
+        identity = torch.eye(side * side).view(side, side, -1)
+        resizing = embeddings.resize_positional_embeddings(identity, inputs["spatial_shapes"].cpu(), pixels.shape[1])
+        return {"pixels": pixels, "resizing": resizing, "padding": inputs["attention_mask"] == 0}
+
+    def encode(self, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
+        tower, keep = self.module, ~inputs["padding"]
+        table = tower.embeddings.position_embedding.weight
+        hidden = tower.embeddings.patch_embedding(inputs["pixels"].to(table.dtype))
+        hidden = hidden + (inputs["resizing"] @ table.float()).to(table.dtype)
+        mask = additive(keep[:, None, None], hidden.dtype)
+        for layer in self.layers:
+            hidden = compat.run_encoder_layer(layer, hidden, mask)
+        hidden = tower.post_layernorm(hidden)
+        return BaseModelOutputWithPooling(hidden, tower.head(hidden, keep) if tower.use_head else None)
+
+
+FAMILY = Family(
+    names=("SigLIP 2",),
+    rules={"Siglip2Attention": clip.ATTENTION},
+    shards={"Siglip2Attention": (clip.ATTENTION_SHARD,), "Siglip2MLP": (clip.MLP_SHARD,)},
+    towers={
+        **dict.fromkeys(("Siglip2VisionModel", "Siglip2VisionTransformer"), Siglip2Vision),
+        **dict.fromkeys(("Siglip2TextModel", "Siglip2TextTransformer"), Tower),
+    },
+    text_towers={"siglip2": Tower},
+)

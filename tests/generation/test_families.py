@@ -1,0 +1,162 @@
+"""Images of any size, spans that see both ways, positions on three axes, and what is said of other models."""
+
+import random
+import warnings
+
+import pytest
+import transformers
+import vlms
+from families import FAMILIES, VLMS, prompts
+from helpers import assert_generates_as_stock, assert_logits_as_stock, optimized
+
+import optimum_ext
+from optimum_ext import OptimumExtError
+from optimum_ext.doctor import samples
+
+pytestmark = pytest.mark.on("cpu", "gaudi-lazy", "cuda")
+NEW = [name for name in VLMS if FAMILIES[name].prompts is not samples.vlm_inputs]
+
+
+def any_size(name, model, count, seed=0):
+    chance = random.Random(seed)
+    for number in range(count):
+        sizes = [(chance.randint(8, 90), chance.randint(8, 90)) for _ in range(chance.randint(1, 2))]
+        yield prompts(name, model, [(chance.randint(5, 60), sizes)], number)
+
+
+@pytest.mark.on("gaudi-lazy")
+@pytest.mark.parametrize("family", NEW)
+def test_images_of_any_size_need_few_graphs(family):
+    import simcard
+
+    stock = FAMILIES[family].build()
+    fast = optimized(stock, "hpu")
+    with simcard.counting() as counts:
+        for inputs in any_size(family, stock, 24):
+            assert_generates_as_stock(fast, stock, inputs, max_new_tokens=3)
+    print(f"{family}: {counts['capture']} captures")
+    assert counts["capture"] == optimum_ext.report(fast).graphs_built <= 20 and not counts["dynamic"]
+
+
+@pytest.mark.on("gaudi-lazy")
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "paligemma", "mistral3"])
+def test_nothing_is_built_after_warming_up_or_loading(family, tmp_path, monkeypatch):
+    monkeypatch.setenv("PT_HPU_RECIPE_CACHE_CONFIG", f"{tmp_path / 'recipes'},false,1024")
+    stock = FAMILIES[family].build()
+    first, second = optimized(stock, "hpu"), optimized(stock, "hpu")
+    optimum_ext.warm_up(first, max_tokens=256, max_batch_size=1)
+    optimum_ext.save_graphs(first, tmp_path / "graphs")
+    optimum_ext.load_graphs(second, tmp_path / "graphs")
+    for fast in (first, second):
+        built = optimum_ext.report(fast).graphs_built
+        for sizes in ([(9, 30)], [(50, 41)], [(30, 30), (12, 40)]):
+            assert_generates_as_stock(fast, stock, prompts(family, stock, [(20, sizes)]), max_new_tokens=3)
+        assert optimum_ext.report(fast).graphs_built == built
+
+
+@pytest.mark.on("gaudi-eager")
+@pytest.mark.parametrize("family", NEW)
+def test_compiled_layers(family):
+    stock = FAMILIES[family].build()
+    fast = optimized(stock, "hpu")
+    assert_logits_as_stock(fast, stock, prompts(family, stock, [(5, [(17, 45)])]), steps=2)
+    built = optimum_ext.report(fast).graphs_built
+    assert_logits_as_stock(fast, stock, prompts(family, stock, [(9, [(20, 31)])]), steps=2)
+    assert optimum_ext.report(fast).graphs_built == built > 0 or family == "internvl"  # which has other tile counts
+
+
+@pytest.mark.on("gaudi-lazy")
+@pytest.mark.parametrize("family", NEW)
+def test_lazy_mode_without_graphs(family):
+    stock = FAMILIES[family].build()
+    assert_logits_as_stock(optimized(stock, "hpu", graphs="off"), stock, prompts(family, stock, [(5, [(17, 45)])]))
+
+
+@pytest.mark.parametrize("family", ["gemma3", "paligemma"])
+def test_no_chunk_or_cached_prefix_cuts_a_span(family, device):
+    """With buckets of 2, a chunk of 512 would end at each place of Gemma 3's image in turn."""
+    stock = FAMILIES[family].build()
+    fast = optimized(stock, device, bucket_size=2)
+    processor, mark = FAMILIES[family].processor(), "<start>" if family == "gemma3" else "<image>"
+    for before, question in ((505, "ab"), (507, "ab"), (507, "ac"), (20, "ab")):
+        for seed in (0, 1)[: 1 + (before == 20)]:  # the same text before another image
+            text = "x" * before + mark + question
+            inputs = processor(text=[text], images=[[vlms.noise(16, 16, seed)]], return_tensors="pt")
+            assert_logits_as_stock(fast, stock, inputs, steps=2)
+    assert bool(optimum_ext.report(fast).tokens_reused) == (family == "gemma3")
+
+
+@pytest.mark.parametrize(
+    "family, build",
+    [
+        ("paligemma", lambda: vlms.paligemma("gemma2", **{**vlms.GEMMA2, "sliding_window": 4096 if vlms.OLD else 5})),
+        ("internvl", lambda: vlms.internvl(use_qk_norm=True, norm_type="rms_norm", use_mean_pooling=False)),
+        ("mistral3", lambda: vlms.mistral3(vision_feature_layer=-2)),
+        ("qwen2_5_vl", lambda: vlms.qwen("qwen2_5_vl", use_sliding_window=True, sliding_window=9, max_window_layers=1)),
+    ],
+)
+def test_other_published_settings(family, build, device):
+    stock = build()
+    assert_logits_as_stock(optimized(stock, device), stock, prompts(family, stock, [(9, [(17, 45)])]))
+
+
+@pytest.mark.parametrize("family, marks", [("gemma3", "token_type_ids"), ("qwen2_vl", "mm_token_type_ids")])
+def test_a_prompt_without_its_marks_is_another_prompt(family, marks, device):
+    stock = FAMILIES[family].build()
+    fast, inputs = optimized(stock, device), prompts(family, stock, [(30, [(17, 45)])])
+    assert_logits_as_stock(fast, stock, inputs)
+    assert_logits_as_stock(fast, stock, {name: value for name, value in inputs.items() if name != marks})
+
+
+def test_the_same_patches_in_another_grid_are_another_image(device):
+    stock = FAMILIES["qwen2_vl"].build()
+    fast, inputs = optimized(stock, device), prompts("qwen2_vl", stock, [(5, [(16, 44)])])
+    assert_logits_as_stock(fast, stock, inputs)
+    assert_logits_as_stock(fast, stock, {**inputs, "image_grid_thw": inputs["image_grid_thw"][:, [0, 2, 1]]})
+    with pytest.raises(OptimumExtError, match="image_grid_thw counts 176 patches, but pixel_values has 172"):
+        fast.generate(**{**inputs, "pixel_values": inputs["pixel_values"][4:]}, max_new_tokens=1)
+
+
+def test_a_video_takes_the_stock_loop(device):
+    stock = FAMILIES["qwen2_5_vl"].build()
+    fast, image = optimized(stock, device), prompts("qwen2_5_vl", stock, [(5, [(16, 16)])])
+    video = {"pixel_values_videos": image["pixel_values"], "video_grid_thw": image["image_grid_thw"]}
+    video["input_ids"] = image["input_ids"].masked_fill(image["input_ids"] == samples.IMAGE_TOKEN, vlms.VIDEO)
+    video |= {name: image[name] * 2 for name in image.keys() & {"mm_token_type_ids"}}
+    video["attention_mask"] = image["attention_mask"]
+    with pytest.warns(UserWarning, match="stock loop, because it passes pixel_values_videos"):
+        assert fast.generate(**video, max_new_tokens=4).tolist() == stock.generate(**video, max_new_tokens=4).tolist()
+    assert str(optimum_ext.report(fast)).startswith("On the fast path, apart from 1 slow call(s).\n")
+
+
+@pytest.mark.parametrize(
+    "build, part",
+    [
+        (lambda: samples.vlm("llava", text_config=samples.decoder_config("phi")), "its decoder is a PhiModel"),
+        (
+            lambda: samples.vlm("llava", vision_config=transformers.Dinov2Config(**samples.VISION)),
+            "its vision tower is a Dinov2Model",
+        ),
+        (lambda: samples.vlm("vipllava", vision_feature_layers=[-1]), "VipLlavaModel is not a supported vision"),
+        (lambda: samples.decoder("llama").model, "LlamaModel is not a supported family"),
+    ],
+)
+def test_optimize_says_at_once_which_part_is_off_the_fast_path(build, part, device):
+    with pytest.warns(UserWarning, match=f"will not take the fast path: .*{part}"):
+        report = optimum_ext.report(optimized(build(), device))
+    first_line = str(report).splitlines()[0]
+    assert first_line.startswith("Not on the fast path: ") and part in first_line and "graphs" not in report.mode
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.on("gaudi-lazy")
+def test_every_family_is_on_the_fast_path_with_no_warning(family):
+    stock = FAMILIES[family].build()
+    assert "not been through optimize" in str(optimum_ext.report(optimum_ext.patch(stock))).splitlines()[0]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "optimum_ext")
+        fast = optimized(stock, "hpu")
+    assert str(optimum_ext.report(fast)).startswith("On the fast path.\n")
+    for module in fast.modules():
+        module.register_forward_hook(lambda *arguments: None)
+    assert "has a forward hook" in optimum_ext.report(fast).obstacle
