@@ -15,6 +15,7 @@ from ..graphs.trees import moved
 from ..io import loading
 from ..io.images import SAMPLE_IMAGE, load_image
 from ..io.prompting import Prompter
+from ..tasks import vlms
 from . import real_shapes
 from .harness import Sample, Setup, Workload
 
@@ -38,11 +39,7 @@ class Stamps(list[float]):
 
 
 def _prompter(setup: Setup, **options: Any) -> Prompter:
-    name = setup.model or MODEL
-    processor, config = (
-        loading.pretrained(kind, name) for kind in (transformers.AutoProcessor, transformers.AutoConfig)
-    )
-    return Prompter(processor, config, options)
+    return vlms.load_prompter(setup.model or MODEL, options)
 
 
 def _load(setup: Setup, side: str, **changes: Any) -> PreTrainedModel:
@@ -204,6 +201,27 @@ def many(setup: Setup) -> Workload:
         return run
 
     return Workload(build, {row: 1.7})
+
+
+def qwen_vl(setup: Setup) -> Workload:
+    """Qwen2.5-VL with random weights, on one image of 980 by 700 pixels, which its windows do not divide."""
+    height, width = 50, 70  # in patches
+
+    def build(side: str) -> Callable[[], Sample]:
+        model = real_shapes.qwen2_5_vl(setup.dtype, setup.device)
+        start, image = model.config.vision_start_token_id, model.config.image_token_id
+        token_ids = torch.tensor([[100, start, *[image] * (height * width // 4), *range(100, 120)]])
+        inputs = {
+            "input_ids": token_ids,
+            "pixel_values": torch.randn(height * width, 1176, generator=torch.Generator().manual_seed(0)),
+            "image_grid_thw": torch.tensor([[1, height, width]]),
+        }
+        if compat.accepts(model.forward, "mm_token_type_ids"):
+            inputs["mm_token_type_ids"] = (token_ids == image).long()
+        model = api.optimize(model, **setup.options, prefix_cache=False) if side == "ours" else model.to(setup.device)
+        return lambda: timed_answer(setup, model, side, inputs, tokens=16)
+
+    return Workload(build, {"first token": 1.0, "decode, a token": None}, {"first token": 1})
 
 
 def llava_7b(setup: Setup) -> Workload:

@@ -65,6 +65,20 @@ def llava_next_mistral(dtype: torch.dtype, device: torch.device = _HOST) -> T.Ll
     return _filled(lambda: T.LlavaNextForConditionalGeneration(config), dtype, device)
 
 
+def qwen2_5_vl(dtype: torch.dtype, device: torch.device = _HOST) -> T.Qwen2_5_VLForConditionalGeneration:
+    """The 3B model's widths, with 8 of its tower's 32 layers and 4 of its decoder's 36."""
+    vision = {"depth": 8, "fullatt_block_indexes": [7], "hidden_size": 1280, "intermediate_size": 3420}
+    text = {"num_hidden_layers": 4, "hidden_size": 2048, "intermediate_size": 11008, "vocab_size": 151936}
+    text_heads = {"num_attention_heads": 16, "num_key_value_heads": 2}
+    rotary = {"rope_theta": 1e6, "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]}}
+    config = T.Qwen2_5_VLConfig(
+        vision_config={**vision, "out_hidden_size": 2048},
+        text_config={**text, **text_heads, **rotary},
+        vision_start_token_id=151652,
+    )
+    return _filled(lambda: T.Qwen2_5_VLForConditionalGeneration(config), dtype, device)
+
+
 def stable_diffusion(dtype: torch.dtype, xl: bool = False, device: torch.device = _HOST) -> Any:
     """SD 1.5, or SDXL."""
     blocks = {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}

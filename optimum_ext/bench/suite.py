@@ -22,6 +22,7 @@ WORKLOADS = {  # name: the module that holds it
     "many": "generation",
     "clip": "embedding",
     "siglip": "embedding",
+    "qwen-vl": "generation",
     "llava-7b": "generation",
     "sd15": "diffusion",
     "sdxl": "diffusion",

@@ -13,7 +13,7 @@ COMMANDS = {
     "image-to-text": "answer a question about images",
     "clip": "rank labels for images, or embed images and texts",
     "text-to-image": "generate images from prompts",
-    "train": "fine-tune SDXL, or train a LoRA for SDXL or Sana",
+    "train": "train a LoRA for a vision-language model, SDXL or Sana, or fine-tune SDXL",
     "spawn": "run a script on several cards",
     "fp8": "merge FP8 measurements, or check FP8 against bf16",
     "doctor": "check this machine and its card against stock",

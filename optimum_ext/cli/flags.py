@@ -1,6 +1,8 @@
 """The flags that the commands share."""
 
 import dataclasses
+import json
+import math
 import os
 from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
@@ -33,6 +35,35 @@ def seed(text: str) -> int:
     if natural(text) >= 2**32:
         raise ArgumentTypeError(f"{text!r} is not below 2**32")
     return int(text)
+
+
+def amount(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise ArgumentTypeError(f"{text!r} is not a number from 0 up")
+    return float(text)
+
+
+def share(text: str) -> float:
+    if not 0 <= float(text) <= 1:
+        raise ArgumentTypeError(f"{text!r} is not between 0 and 1")
+    return float(text)
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise ArgumentTypeError(f"not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise ArgumentTypeError('must be a JSON object, such as {"do_image_splitting": false}')
+    return value
+
+
+def truth(text: str) -> bool:
+    """As transformers' scripts take it."""
+    if text.lower() not in ("true", "false", "yes", "no", "1", "0"):
+        raise ArgumentTypeError(f"{text!r} is not True or False")
+    return text.lower() in ("true", "yes", "1")
 
 
 def add_always_on(parser: ArgumentParser, flags: dict[str, str]) -> None:

@@ -1,32 +1,21 @@
-"""Answer a question about images with a LLaVA-style model."""
+"""Answer a question about images with a vision-language model."""
 
-import json
 import os
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from typing import Any
+from argparse import ArgumentParser, Namespace
 
 from ..errors import OptimumExtError
 from . import flags
 from .flags import natural, positive
 
 
-def _json_object(text: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except ValueError as error:
-        raise ArgumentTypeError(f"not valid JSON: {error}") from error
-    if not isinstance(value, dict):
-        raise ArgumentTypeError('must be a JSON object, such as {"do_image_splitting": false}')
-    return value
-
-
 def add_model_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--model_name_or_path", required=True, help="a hub name or a folder")
     add("--token", help="a hub token")
+    add("--lora_id", help="a PEFT adapter to merge, such as one from train lora-vlm: a hub name or a folder")
     add("--image_path", nargs="+", help="files, folders or URLs, one image a row (default: a photograph of a cat)")
     add("--prompt", help="the question for every image; it goes through the model's chat template")
-    add("--processor_kwargs", type=_json_object, default={}, help="JSON keywords for the model's processor")
+    add("--processor_kwargs", type=flags.json_object, default={}, help="JSON keywords for the model's processor")
     add("--max_new_tokens", type=positive, default=100)
 
 

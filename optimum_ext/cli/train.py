@@ -1,15 +1,14 @@
-"""Fine-tune SDXL, or train a DreamBooth LoRA for SDXL or Sana."""
+"""Train a LoRA for a vision-language model, fine-tune SDXL, or train a DreamBooth LoRA for SDXL or Sana."""
 
-import math
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from ..errors import OptimumExtError, warn
 from ..io import gaudi_environment
 from ..options import SCHEDULERS
 from ..training.config import TrainingConfig
-from . import flags
-from .flags import natural, positive
+from . import flags, train_vlm
+from .flags import amount, natural, positive, share
 
 NO = object()  # this recipe has no such flag
 RECIPES = {
@@ -17,18 +16,6 @@ RECIPES = {
     "lora-sdxl": "train a DreamBooth LoRA for SDXL",
     "lora-sana": "train a DreamBooth LoRA for Sana",
 }
-
-
-def _amount(text: str) -> float:
-    if not 0 <= float(text) < math.inf:
-        raise ArgumentTypeError(f"{text!r} is not a number from 0 up")
-    return float(text)
-
-
-def _share(text: str) -> float:
-    if not 0 <= float(text) <= 1:
-        raise ArgumentTypeError(f"{text!r} is not between 0 and 1")
-    return float(text)
 
 
 def _names(text: str) -> list[str]:
@@ -56,7 +43,7 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
     "class_data_dir": (str, [NO, None, None], "where those are, or go"),
     "class_prompt": (str, [NO, None, None], "their caption"),
     "num_class_images": (positive, [NO, 100, 100], "how many; the base model generates any that are missing"),
-    "prior_loss_weight": (_amount, [NO, 1.0, 1.0], "their weight in the loss"),
+    "prior_loss_weight": (amount, [NO, 1.0, 1.0], "their weight in the loss"),
     "sample_batch_size": (positive, [NO, 4, 4], "how many to generate at once"),
     "resolution": (positive, [1024, 1024, 512], "the shorter side is scaled to this, and a square is cropped"),
     "crop_resolution": (positive, [1024, NO, NO], "the square's side, if smaller than --resolution"),
@@ -66,34 +53,34 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
     "gradient_accumulation_steps": (positive, 1, "batches for each update"),
     "num_train_epochs": (positive, [100, 1, 1], "unless --max_train_steps is given"),
     "max_train_steps": (positive, None, "updates"),
-    "learning_rate": (_amount, 1e-4, "after any warm-up"),
+    "learning_rate": (amount, 1e-4, "after any warm-up"),
     "scale_lr": (bool, False, "multiply the rate by the samples in an update"),
-    "max_grad_norm": (_amount, 1.0, "0 turns clipping off"),
+    "max_grad_norm": (amount, 1.0, "0 turns clipping off"),
     "lr_scheduler": (_SCHEDULES, "constant", "the rate's schedule"),
     "lr_warmup_steps": (natural, 500, "for every schedule but constant"),
     "optimizer": (str, "AdamW", "only AdamW is supported"),
-    "adam_weight_decay": (_amount, [1e-2, 1e-4, 1e-4], "AdamW's"),
-    "adam_beta1": (_share, 0.9, "AdamW's"),
-    "adam_beta2": (_share, 0.999, "AdamW's"),
-    "adam_epsilon": (_amount, 1e-8, "AdamW's"),
+    "adam_weight_decay": (amount, [1e-2, 1e-4, 1e-4], "AdamW's"),
+    "adam_beta1": (share, 0.9, "AdamW's"),
+    "adam_beta2": (share, 0.999, "AdamW's"),
+    "adam_epsilon": (amount, 1e-8, "AdamW's"),
     "rank": (positive, [NO, 4, 4], "of the LoRA"),
     "lora_alpha": (positive, [NO, None, None], "default: the rank"),
-    "lora_dropout": (_share, [NO, 0.0, 0.0], "on the LoRA's input"),
+    "lora_dropout": (share, [NO, 0.0, 0.0], "on the LoRA's input"),
     "lora_layers": (_names, [NO, None, None], "comma-separated (default: to_k,to_q,to_v, and for SDXL to_out.0)"),
     "train_text_encoder": (bool, [NO, False, NO], "adapt the text encoders too"),
-    "text_encoder_lr": (_amount, [NO, 5e-6, NO], "their learning rate"),
+    "text_encoder_lr": (amount, [NO, 5e-6, NO], "their learning rate"),
     "bf16": (bool, False, "--mixed_precision bf16"),
     "mixed_precision": (("no", "bf16", "fp16"), None, "trained weights and the VAE stay in fp32"),
     "gradient_checkpointing": (bool, False, "recompute activations to save memory"),
-    "snr_gamma": (_amount, [None, None, NO], "min-SNR loss weighting"),
-    "noise_offset": (_amount, [0.0, 0.0, NO], "noise shared by a whole channel"),
+    "snr_gamma": (amount, [None, None, NO], "min-SNR loss weighting"),
+    "noise_offset": (amount, [0.0, 0.0, NO], "noise shared by a whole channel"),
     "prediction_type": (("epsilon", "v_prediction"), [None, None, NO], "default: the base model's"),
-    "proportion_empty_prompts": (_share, [0.0, NO, NO], "how often a caption is left blank"),
+    "proportion_empty_prompts": (share, [0.0, NO, NO], "how often a caption is left blank"),
     "timestep_bias_strategy": (("none",), ["none", NO, NO], "only none is supported"),
     "use_ema": (bool, [False, NO, NO], "validate and save a moving average of the weights"),
     "weighting_scheme": (_WEIGHTINGS, [NO, NO, "none"], "how timesteps are drawn and weighted"),
     "logit_mean": (float, [NO, NO, 0.0], "for logit_normal"),
-    "logit_std": (_amount, [NO, NO, 1.0], "for logit_normal"),
+    "logit_std": (amount, [NO, NO, 1.0], "for logit_normal"),
     "mode_scale": (float, [NO, NO, 1.29], "for mode"),
     "max_sequence_length": (positive, [NO, NO, 300], "of a prompt, in tokens"),
     "complex_human_instruction": (str, [NO, NO, None], "an instruction put before every prompt"),
@@ -125,6 +112,7 @@ _NEUTRAL = {"repeats": 1, "proportion_empty_prompts": 0.0}  # what an absent fla
 
 def add_arguments(parser: ArgumentParser) -> None:
     recipes = parser.add_subparsers(dest="recipe", required=True)
+    train_vlm.add_arguments(recipes.add_parser("lora-vlm", help=train_vlm.SUMMARY, description=train_vlm.SUMMARY))
     for column, (recipe, summary) in enumerate(RECIPES.items()):
         own = recipes.add_parser(recipe, help=summary, description=summary)
         own.add_argument("--pretrained_model_name_or_path", required=True, help="the base pipeline")
@@ -178,13 +166,17 @@ def settle(args: Namespace) -> TrainingConfig:
     return flags.to_config(TrainingConfig, args)
 
 
-def parse(words: list[str]) -> TrainingConfig:
+def parse(words: list[str]) -> Any:
+    """A recipe's config."""
     parser = ArgumentParser()
     add_arguments(parser)
-    return settle(parser.parse_args(words))
+    args = parser.parse_args(words)
+    return train_vlm.settle(args) if args.recipe == "lora-vlm" else settle(args)
 
 
 def run(args: Namespace) -> None:
+    if args.recipe == "lora-vlm":
+        return train_vlm.run(args)
     config = settle(args)
     gaudi_environment.keep_recipes()
     from ..tasks.device import set_precision

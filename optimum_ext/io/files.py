@@ -2,10 +2,12 @@
 
 import codecs
 import contextlib
+import fcntl
 import io
+import itertools
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -13,6 +15,7 @@ from ..errors import OptimumExtError
 
 Pathlike = str | os.PathLike[str]
 _SMALL_FILE = 16 << 20
+LONGEST_LINE = 16 << 20
 
 
 @contextlib.contextmanager
@@ -39,13 +42,31 @@ def read_text(path: Pathlike, what: str) -> str:
     return text
 
 
+def numbered_lines(file: TextIO) -> Iterator[tuple[int, str | None]]:
+    """None stands for a line that is past the limit. It is never held whole."""
+    for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE), ""), 1):
+        if len(line) < LONGEST_LINE or line.endswith("\n"):
+            yield number, line
+            continue
+        yield number, None
+        while (rest := file.readline(LONGEST_LINE)) and not rest.endswith("\n"):
+            pass
+
+
+def lines(file: TextIO, path: Pathlike) -> Iterator[str]:
+    for number, line in numbered_lines(file):
+        if line is None:
+            raise OptimumExtError(f"Line {number} of {path} is longer than the limit of {LONGEST_LINE >> 20} MiB.")
+        yield line
+
+
 def read_lines(path: Pathlike, what: str) -> list[str]:
     """The lines that are not blank."""
     with open_text(path, what) as file:
-        lines = [text for line in file if (text := line.strip())]
-    if not lines:
+        texts = [text for line in lines(file, path) if (text := line.strip())]
+    if not texts:
         raise OptimumExtError(f"The {what} {path} is empty.")
-    return lines
+    return texts
 
 
 def read_json(path: Pathlike, what: str) -> dict[str, Any]:
@@ -83,3 +104,31 @@ def make_folder(path: Pathlike) -> Path:
     except OSError as error:
         raise OptimumExtError(f"Cannot make the folder {path}: {error.strerror}.") from error
     return Path(path)
+
+
+@contextlib.contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """Keep other runs out of a folder. The lock ends with the process, however that ends."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise OptimumExtError(
+                f"Another run is writing into {folder}. Wait for it, or choose another folder."
+            ) from error
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def set_aside(folder: Path, names: Iterable[str]) -> None:
+    """Move the entries of these names that an earlier run left into a new subfolder, and say so."""
+    earlier = [folder / name for name in dict.fromkeys(names) if os.path.lexists(folder / name)]
+    if not earlier:
+        return
+    place = next(path for number in itertools.count(1) if not (path := folder / f"earlier-{number}").exists())
+    place.mkdir()
+    for path in earlier:
+        path.rename(place / path.name)
+    print(f"Moved {len(earlier)} earlier result(s) to {place}.", flush=True)

@@ -2,55 +2,84 @@
 
 from typing import Any
 
+import torch.nn.functional as F
+from jinja2 import TemplateError
 from PIL.Image import Image
+from transformers import PretrainedConfig, ProcessorMixin
 
 from ..errors import OptimumExtError
 
+Message = dict[str, Any]  # a role, and its content as a list of parts
 _MAX_CHARACTERS_A_TOKEN = 64  # a prompt past this many for each place in the context is refused untokenized
+_TOKEN_MARKS = ("attention_mask", "token_type_ids", "mm_token_type_ids", "labels")
 
 
 class Prompter:
-    def __init__(self, processor: Any, config: Any, options: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        processor: ProcessorMixin,
+        config: PretrainedConfig,
+        options: dict[str, Any] | None = None,
+        caption: str | None = None,
+    ) -> None:
+        """A model with no chat takes its images and then a bare prompt, such as `caption`."""
         if not hasattr(processor, "image_processor"):
-            raise OptimumExtError(f"This {config.model_type} model takes no images. Choose a LLaVA-style model.")
+            raise OptimumExtError(f"This {config.model_type} model takes no images. Choose a vision-language model.")
         self.processor, self.tokenizer, self.options = processor, processor.tokenizer, options or {}
+        self.caption, self.has_template = caption, processor.chat_template is not None and caption is None
         self.context = config.get_text_config().max_position_embeddings
         self.image_token = str(getattr(processor, "image_token", "<image>"))
         self.tokenizer.padding_side = "left"
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token
 
-    def text(self, prompt: str | None, images: int) -> str:
-        """Apply the chat template. Images follow the text, unless it marks their places with the image token."""
-        templated = self.processor.chat_template is not None
-        if prompt is None:
-            prompt = "Describe what is shown in this image?" if templated else "What is shown in this image?"
+    @property
+    def default_prompt(self) -> str:
+        plain = self.caption or "What is shown in this image?"
+        return "Describe what is shown in this image?" if self.has_template else plain
+
+    def parts(self, prompt: str, images: int) -> list[dict[str, str]]:
+        """A message's content. Images follow the text, unless it marks their places with the image token."""
         if len(prompt) > self.context * _MAX_CHARACTERS_A_TOKEN:
             raise OptimumExtError(f"The prompt is far past the model's context of {self.context} tokens. Shorten it.")
         pieces = prompt.split(self.image_token)
         if len(pieces) - 1 not in (0, images):
             raise OptimumExtError(f"The prompt has {len(pieces) - 1} {self.image_token} marks for {images} images.")
-        if not templated:
-            return prompt if len(pieces) > 1 else f"User:{self.image_token * images}\n{prompt}\nAssistant:"
         content: list[dict[str, str]] = []
         for piece in pieces + [""] * (images + 1 - len(pieces)):
             content += [{"type": "text", "text": piece}] * bool(piece) + [{"type": "image"}]
-        conversation = [{"role": "user", "content": content[:-1]}]
-        return self.processor.apply_chat_template(conversation, add_generation_prompt=True)
+        return content[:-1]
+
+    def text(self, prompt: str | None, images: int) -> str:
+        """One question, as the model is asked it."""
+        prompt = self.default_prompt if prompt is None else prompt
+        content = self.parts(prompt, images)
+        if self.has_template:
+            return self.chat([{"role": "user", "content": content}])
+        if self.image_token in prompt:
+            return prompt
+        marks = self.image_token * images
+        return marks + prompt if self.caption else f"User:{marks}\n{prompt}\nAssistant:"
+
+    def chat(self, messages: list[Message], to_be_answered: bool = True) -> str:
+        try:
+            return self.processor.apply_chat_template(messages, add_generation_prompt=to_be_answered)
+        except (TemplateError, TypeError) as error:
+            raise OptimumExtError(f"The model's chat template refuses these messages: {error}") from error
+
+    def process(self, texts: list[str], images: list[list[Image]], **more: Any) -> dict[str, Any]:
+        options: dict[str, Any] = {"padding": True, "return_tensors": "pt", **more}
+        if self.tokenizer.bos_token and texts[0].startswith(self.tokenizer.bos_token):
+            options["add_special_tokens"] = False
+        try:
+            return dict(self.processor(text=texts, images=images if any(images) else None, **options | self.options))
+        except (ValueError, TypeError, KeyError, ZeroDivisionError) as error:
+            raise OptimumExtError(f"The model's processor refuses this input: {error}") from error
 
     def encode(
         self, prompts: list[str | None], images: list[list[Image]], new_tokens: int, pad_to: int | None = None
     ) -> dict[str, Any]:
-        texts = [self.text(prompt, len(own)) for prompt, own in zip(prompts, images, strict=True)]
-        options: dict[str, Any] = {"padding": True, "return_tensors": "pt"}
-        if self.tokenizer.bos_token and texts[0].startswith(self.tokenizer.bos_token):
-            options["add_special_tokens"] = False
-        try:
-            inputs = dict(
-                self.processor(text=texts, images=images if any(images) else None, **{**options, **self.options})
-            )
-        except (ValueError, TypeError, KeyError, ZeroDivisionError) as error:
-            raise OptimumExtError(f"The model's processor refuses this input: {error}") from error
+        inputs = self.process([self.text(one, len(own)) for one, own in zip(prompts, images, strict=True)], images)
         length = inputs["input_ids"].shape[1]
         if length + new_tokens > self.context:
             raise OptimumExtError(
@@ -58,8 +87,8 @@ class Prompter:
                 "Shorten the prompt, or lower --max_new_tokens."
             )
         if pad_to and pad_to > length:
-            ids = {name: inputs[name].tolist() for name in ("input_ids", "attention_mask")}
-            inputs.update(self.tokenizer.pad(ids, padding="max_length", max_length=pad_to, return_tensors="pt"))
+            fillers = dict.fromkeys(inputs.keys() & _TOKEN_MARKS, 0) | {"input_ids": self.tokenizer.pad_token_id}
+            inputs |= {name: F.pad(inputs[name], (pad_to - length, 0), value=one) for name, one in fillers.items()}
         return inputs
 
     def decode(self, ids: Any) -> str:

@@ -8,13 +8,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .. import api
+from ..compat import accepts
 from ..errors import OptimumExtError
 from ..graphs.trees import moved
 from ..io import files
 from ..io.images import SAMPLE_IMAGE, expand_folders, load_image
+from ..io.prompting import Prompter
 from ..quantization.config import Config
 from . import image_to_text
 from .image_to_text import QuestionConfig
@@ -26,6 +29,15 @@ FORMAT_VERSION = 1
 class Fp8CheckConfig(QuestionConfig):
     worst: int
     json: str | None
+
+
+def _answered(inputs: dict[str, Any], answer: Tensor, prompter: Prompter) -> dict[str, Any]:
+    """A prompt's inputs, continued by an answer. PaliGemma marks that with 1, where others mark their images."""
+    width, marks = answer.shape[1], {"attention_mask": 1, "mm_token_type_ids": 0}
+    marks["token_type_ids"] = int(prompter.caption is not None)
+    longer = {name: F.pad(inputs[name], (0, width), value=mark) for name, mark in marks.items() if name in inputs}
+    longer["input_ids"] = torch.cat([inputs["input_ids"], answer], 1)
+    return {name: value for name, value in (inputs | longer).items() if name != "labels"}
 
 
 def run(config: Fp8CheckConfig, fp8: Config) -> None:
@@ -51,14 +63,12 @@ def run(config: Fp8CheckConfig, fp8: Config) -> None:
         count = sequence.shape[1] - inputs["input_ids"].shape[1]
         answer = sequence[:, -count:]  # an image token in it would be taken for an image's place
         answer[answer == reference.config.image_token_id] = prompter.tokenizer.pad_token_id
-        inputs |= {"input_ids": sequence[:, :-1], "attention_mask": torch.ones_like(sequence[:, :-1])}
+        inputs = _answered(inputs, answer[:, :-1], prompter)
         hooks = [reference.get_submodule(n).register_forward_hook(functools.partial(compare, n)) for n in layers]
+        last = {"logits_to_keep": count} if accepts(reference.forward, "logits_to_keep") else {}
         with torch.no_grad():
             exact, coarse = (
-                model(**moved(inputs, model.device), logits_to_keep=count, use_cache=False)
-                .logits[0]
-                .float()
-                .log_softmax(-1)
+                model(**moved(inputs, model.device), use_cache=False, **last).logits[0, -count:].float().log_softmax(-1)
                 for model in (reference, quantized)
             )
         for hook in hooks:

@@ -6,15 +6,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 import transformers
 from transformers import PreTrainedModel
 
-from .. import api, backends, compat
-from ..io import files, loading
+from .. import api, backends
+from ..io import files
 from ..io.images import SAMPLE_IMAGE, expand_folders, is_url, load_image
 from ..io.prompting import Prompter
 from ..parallel import group
 from ..quantization.config import find as find_fp8_config
+from . import vlms
 from .device import DeviceConfig, describe_device
 
 RESULTS_VERSION = 1
@@ -24,6 +26,7 @@ RESULTS_VERSION = 1
 class QuestionConfig(DeviceConfig):
     model_name_or_path: str
     token: str | None = None
+    lora_id: str | None = None
     image_path: list[str] | None = None
     prompt: str | None = None
     processor_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -56,18 +59,16 @@ class Pass:
 
 
 def load_prompter(config: QuestionConfig) -> Prompter:
-    name = config.model_name_or_path
-    described = loading.pretrained(transformers.AutoConfig, name, token=config.token)
-    processor = loading.pretrained(transformers.AutoProcessor, name, token=config.token)
-    return Prompter(processor, described, config.processor_kwargs)
+    return vlms.load_prompter(config.model_name_or_path, config.processor_kwargs, token=config.token)
 
 
 def load_model(config: QuestionConfig) -> PreTrainedModel:
-    # In the checkpoint's own dtype the weights stay mapped from its file, which ranks share until they have sharded.
-    # It is named outright, because transformers 4 takes "auto" to mean each sub-config's, and converts to those.
-    name = config.model_name_or_path
-    stored = compat.stored_dtype(loading.pretrained(transformers.AutoConfig, name, token=config.token))
-    return loading.pretrained(transformers.AutoModelForImageTextToText, name, stored or "auto", token=config.token)
+    if not config.lora_id:
+        return vlms.load_model(config.model_name_or_path, token=config.token)
+    dtype = torch.bfloat16 if config.bf16 else torch.float32  # a narrower checkpoint would round the adapter away
+    return vlms.merged(
+        vlms.load_model(config.model_name_or_path, dtype, token=config.token), config.lora_id, config.token
+    )
 
 
 def optimized_model(config: ImageToTextConfig, **options: Any) -> PreTrainedModel:

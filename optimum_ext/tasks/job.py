@@ -33,7 +33,7 @@ def run(config: ImageToTextConfig) -> int:
     group.join(backends.choose(config.device))
     settings = (config.prompt, config.max_new_tokens, config.processor_kwargs, config.do_sample, config.ignore_eos)
     name = Path(config.model_name_or_path)
-    job = job_files.digest(str(name.resolve() if name.is_dir() else name), *settings)
+    job = job_files.digest(str(name.resolve() if name.is_dir() else name), *settings, *filter(None, [config.lora_id]))
     with contextlib.closing(Answers(Path(config.output_file), job)) as answers:
         done = group.gather(answers.claim() if group.rank() == 0 else None)[0]
         sharded = group.under_deepspeed()

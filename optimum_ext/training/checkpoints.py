@@ -4,9 +4,11 @@ import contextlib
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from ..errors import OptimumExtError, warn
 from ..io import files
@@ -14,6 +16,7 @@ from ..parallel import group
 
 FORMAT_VERSION = 1
 _PROGRESS = "progress.json"
+_INDEXES = ("model_index.json", "adapter_config.json")  # a result loads only once it has this, so it comes last
 
 
 def _step(checkpoint: Path) -> int:
@@ -46,6 +49,40 @@ def find(output: Path, name: str | None) -> tuple[Path | None, dict[str, Any]]:
     if earlier and _step(earlier[-1]) > progress["step"]:  # `latest` would go back to it
         raise OptimumExtError(f"{earlier[-1]} is later than {path}. Move it away, or choose another --output_dir.")
     return path, progress
+
+
+def check_same_run(checkpoint: Path, progress: dict[str, Any], run: dict[str, Any]) -> None:
+    """An entry of `run` that an older checkpoint lacks cannot be checked."""
+    for name, now in run.items():
+        if (then := progress.get(name, now)) != now:
+            change = "is another now" if isinstance(now, dict) else f"was {then}, not {now}"
+            raise OptimumExtError(f"Cannot resume {checkpoint}: its {name} {change}.")
+
+
+def content(digest: str) -> dict[str, str]:
+    """An entry of a run that says what something holds, wherever it lies."""
+    return {"sha256": digest}
+
+
+def check_finite(weights: Iterable[Tensor], step: int) -> None:
+    """A diverged run must not take the place of good checkpoints or results."""
+    if not all(weight.detach().cpu().isfinite().all() for weight in weights):
+        raise OptimumExtError(f"The weights are not finite at step {step}, and were not saved. Lower --learning_rate.")
+
+
+@contextlib.contextmanager
+def claiming(output: Path) -> Iterator[None]:
+    """Keep other runs out of the folder. If one is there already, every rank raises."""
+    with contextlib.ExitStack() as stack:
+        refusal = None
+        try:
+            if group.rank() == 0:
+                stack.enter_context(files.exclusive(output))
+        except OptimumExtError as error:
+            refusal = error
+        if refusal := group.gather(refusal)[0]:
+            raise refusal
+        yield
 
 
 def _discard(path: Path) -> None:
@@ -86,15 +123,14 @@ def saving(output: Path, progress: dict[str, Any], limit: int | None) -> Iterato
 
 @contextlib.contextmanager
 def publishing(output: Path) -> Iterator[Path]:
-    """Yields a folder whose entries then take the place of those in `output`."""
+    """Yields a folder whose entries then take their places in `output`. Any that were there are set aside."""
     scratch = output / ".partial-result"
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir()
     yield scratch
     _flush(scratch)
-    for path in sorted(scratch.rglob("*"), key=lambda path: path.name == "model_index.json"):
-        if path.is_file():
-            place = output / path.relative_to(scratch)
-            place.parent.mkdir(parents=True, exist_ok=True)
-            path.replace(place)
-    shutil.rmtree(scratch)
+    entries = sorted(scratch.iterdir(), key=lambda path: path.name in _INDEXES)
+    files.set_aside(output, [path.name for path in reversed(entries)])
+    for path in entries:
+        path.rename(output / path.name)
+    scratch.rmdir()

@@ -73,7 +73,7 @@ def train(kind: type[Recipe], config: TrainingConfig) -> None:
                 f"device: {device} ({backend.card()}), {group.size()} rank(s); {total} steps; seed {seed}", flush=True
             )
         metrics = _run_steps(trainer, range(start, total), run)
-        _check_weights(trainer, total)
+        checkpoints.check_finite(trainer.weights, total)
         if group.rank() == 0:
             with trainer.best_weights(), checkpoints.publishing(output) as scratch:
                 _save_result(recipe, scratch)
@@ -160,7 +160,7 @@ def _run_steps(trainer: Trainer, steps: range, run: dict[str, Any]) -> dict[str,
             if done % config.checkpointing_steps == 0:
                 recipe.backend.synchronize()
                 paused = time.perf_counter()
-                _check_weights(trainer, done)
+                checkpoints.check_finite(trainer.weights, done)
                 with checkpoints.saving(output, {"step": done, **run}, config.checkpoints_total_limit) as scratch:
                     trainer.accelerator.save_state(str(scratch))
                     if config.rank and group.rank() == 0:
@@ -171,12 +171,6 @@ def _run_steps(trainer: Trainer, steps: range, run: dict[str, Any]) -> dict[str,
     ended = time.perf_counter()
     rate = timed_steps * trainer.stream.per_step / (ended - timed_from)
     return {"train_samples_per_second": rate, "train_runtime": ended - began}
-
-
-def _check_weights(trainer: Trainer, step: int) -> None:
-    """A diverged run must not take the place of good checkpoints or results."""
-    if not all(weight.detach().cpu().isfinite().all() for weight in trainer.weights):
-        raise OptimumExtError(f"The weights are not finite at step {step}, and were not saved. Lower --learning_rate.")
 
 
 def _validate(trainer: Trainer, step: int) -> None:

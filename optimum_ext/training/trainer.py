@@ -19,6 +19,8 @@ from .recipe import Recipe
 from .store import Entry
 from .stream import Stream, seed_for
 
+ZERO = {"stage": 2, "reduce_bucket_size": 1 << 24, "overlap_comm": False}
+
 
 class Trainee(nn.Module):
     """Only the trained weights, so that wrappers and checkpoints never copy, cast or send the frozen ones."""
@@ -43,7 +45,7 @@ def accelerator_for(config: TrainingConfig, device: torch.device, on_host: bool)
                 "train_micro_batch_size_per_gpu": config.train_batch_size,
                 "gradient_accumulation_steps": config.gradient_accumulation_steps,
                 "gradient_clipping": config.max_grad_norm,
-                "zero_optimization": {"stage": 2, "reduce_bucket_size": 1 << 24, "overlap_comm": False},
+                "zero_optimization": ZERO,
             }
         )
     try:

@@ -5,7 +5,7 @@ import os
 
 import checkpoints
 import pytest
-import safetensors
+import safetensors.torch
 import torch
 import transformers
 from PIL import Image
@@ -124,3 +124,34 @@ def test_texts_from_a_pipe():
     os.close(into)
     assert files.read_lines(f"/dev/fd/{out}", "text file") == ["a", "é"]
     os.close(out)
+
+
+def embeddings_and_stocks(name, processor, folder):
+    photograph, texts = Image.open(SAMPLE_IMAGE).resize((300, 120)), ["a cat", "a red lorry"]
+    photograph.save(folder / "wide.png")
+    flags = ["--model_name_or_path", name, "--image_path", folder / "wide.png", "--labels", *texts]
+    assert main(["clip", *map(str, flags), "--output_file", str(folder / "out.safetensors")]) == 0
+    stock = transformers.AutoModel.from_pretrained(name)
+    padding = {"padding": "max_length", "max_length": stock.config.text_config.max_position_embeddings}
+    inputs = {"input_ids": processor.tokenizer(texts, **padding, return_tensors="pt").input_ids}
+    with torch.no_grad():
+        expected = stock(**inputs, **processor.image_processor(photograph, return_tensors="pt"))
+    ours = safetensors.torch.load_file(folder / "out.safetensors")
+    assert all(error(ours[part], expected[part]) < 1e-5 for part in ("image_embeds", "text_embeds"))
+    return ours
+
+
+def test_siglip2_from_a_folder(tmp_path):
+    images = transformers.Siglip2ImageProcessor(patch_size=4, max_num_patches=16)
+    processor = transformers.Siglip2Processor(images, samples.tokenizer())
+    for part in (processor, samples.clip("siglip2")):
+        part.save_pretrained(tmp_path / "model")
+    embeddings_and_stocks(tmp_path / "model", transformers.AutoProcessor.from_pretrained(tmp_path / "model"), tmp_path)
+
+
+@pytest.mark.slow
+def test_the_real_siglip_knows_a_cat(tmp_path):
+    name = "google/siglip-base-patch16-224"
+    ours = embeddings_and_stocks(name, transformers.AutoProcessor.from_pretrained(name), tmp_path)
+    cat, lorry = ours["text_embeds"] @ ours["image_embeds"][0]
+    assert cat > lorry + 0.05

@@ -63,12 +63,20 @@ def test_files_folders_and_urls_are_all_answered(llava_folder, tmp_path, photo, 
 
 
 @pytest.mark.on("cpu", "gaudi-lazy")
-@pytest.mark.parametrize("family", [name for name in VLMS if FAMILIES[name].processor])
+@pytest.mark.parametrize("family", VLMS)
 def test_each_family_answers_from_a_folder(family, device, tmp_path, photo, capsys):
     folder = FAMILIES[family].save(tmp_path / "model")
     photo.save(tmp_path / "photo.png")
     flags = ["--image_path", tmp_path / "photo.png", "--device", device, "--warmup", 0, "--n_iterations", 1]
-    assert answer(folder, tmp_path, *flags)["output"] == [[{"generated_text": stock_text(folder, photo)}]]
+    processor, stock = FAMILIES[family].processor(), FAMILIES[family].build()
+    content = [{"type": "text", "text": "Describe what is shown in this image?"}, {"type": "image"}]
+    text = "<image>caption en"
+    if processor.chat_template:
+        text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+    tokens = stock.generate(**processor(text=[text], images=[[photo]], return_tensors="pt"), max_new_tokens=6)
+    expected = [{"generated_text": processor.decode(tokens[0], skip_special_tokens=True)}]
+    flags += ["--batch_size", 2, "--max_input_tokens", 300]
+    assert answer(folder, tmp_path, *flags)["output"] == [expected] * 2
     assert "static loop" in capsys.readouterr().out
 
 

@@ -3,8 +3,10 @@
 import json
 
 import pytest
+from families import FAMILIES
 from targets import ROOT, TESTS, spawn
 
+from optimum_ext.cli import main
 from optimum_ext.doctor import samples
 from optimum_ext.parallel.shard import share
 
@@ -54,3 +56,14 @@ def test_smolvlm_answers_alike_on_two_ranks(tmp_path):
         assert spawn(ranks, SCRIPT, *flags, "--output_dir", tmp_path / str(ranks)).stdout.count("tokens/s") == 1
     one, two = (json.loads((tmp_path / name / "results.json").read_text())["output"] for name in "12")
     assert one == two and "cat" in str(one).lower()
+
+
+@pytest.mark.slow
+def test_qwen_answers_alike_on_three_ranks_and_runs_there_in_fp8(tmp_path):
+    flags = ["--model_name_or_path", FAMILIES["qwen2_5_vl"].save(tmp_path / "model"), "--max_new_tokens", 8]
+    flags += ["--processor_kwargs", '{"max_pixels": 1024, "min_pixels": 16}']
+    assert main(["image-to-text", *map(str, flags), "--output_dir", str(tmp_path / "1")]) == 0
+    spawn(3, SCRIPT, *flags, "--output_dir", tmp_path / "3", cwd=tmp_path, QUANT_CONFIG="maxabs_measure")
+    one, three = (json.loads((tmp_path / name / "results.json").read_text())["output"] for name in "13")
+    printed = spawn(3, SCRIPT, *flags, cwd=tmp_path, QUANT_CONFIG="maxabs_quant").stdout
+    assert one == three and "static loop" in printed and "layers quantized" in printed

@@ -1,0 +1,92 @@
+"""Rows with named fields, from JSON Lines or from a spreadsheet's CSV or TSV."""
+
+import csv
+import itertools
+import json
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TextIO
+
+from ..errors import OptimumExtError
+from . import files
+
+DELIMITERS = {".csv": ",", ".tsv": "\t"}
+_LINES_ABOVE_A_HEADER = 50
+
+
+@dataclass
+class Line:
+    number: int
+    fields: dict[str, Any] = field(default_factory=dict)  # under their names as written; an empty cell is ""
+    fault: str | None = None  # a sentence, if it could not be read
+    text: str = ""  # as it stands in the file
+
+
+def plain(name: str) -> str:
+    """A column's name as it is compared: `File Name` is `file_name`."""
+    return "".join(filter(str.isalnum, name)).lower()
+
+
+def is_spreadsheet(path: Path) -> bool:
+    return path.suffix.lower() in DELIMITERS
+
+
+def read(path: Path, what: str, columns: Collection[str]) -> Iterator[Line]:
+    """A spreadsheet's header is the first line that names one of `columns`. Blank rows are passed over."""
+    with files.open_text(path, what, errors="strict" if is_spreadsheet(path) else "surrogateescape") as file:
+        yield from _spreadsheet(file, path, columns) if is_spreadsheet(path) else _json_lines(file)
+
+
+def read_sound(path: Path, what: str, columns: Collection[str]) -> Iterator[Line]:
+    """Stops at the first line with a fault."""
+    for line in read(path, what, columns):
+        if line.fault:
+            raise OptimumExtError(f"Line {line.number} of {path} cannot be read. {line.fault}")
+        yield line
+
+
+def _json_lines(file: TextIO) -> Iterator[Line]:
+    for number, raw in files.numbered_lines(file):
+        if raw is None:
+            yield Line(number, fault=f"The line is over {files.LONGEST_LINE >> 20} MiB.")
+        elif text := raw.strip().removeprefix("\ufeff"):
+            try:
+                yield Line(number, {**json.loads(text.encode())}, text=text)
+            except UnicodeError:
+                yield Line(number, fault="The line is not UTF-8 text.", text=text)
+            except (ValueError, TypeError, RecursionError):
+                yield Line(number, fault="The line is not a JSON object.", text=text)
+
+
+def _header(lines: Iterator[str], path: Path, columns: Collection[str]) -> tuple[int, list[str], str]:
+    """Its line number, its names, and the delimiter that sets one of `columns` apart in it."""
+    wanted = set(map(plain, columns))
+    for number, line in enumerate(itertools.islice(lines, _LINES_ABOVE_A_HEADER), 1):
+        splits = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True), []) for mark in ",;\t|"}
+        if marks := [mark for mark, names in splits.items() if wanted & set(map(plain, names))]:
+            mark = max(marks, key=lambda mark: len(splits[mark]))
+            return number, splits[mark], mark
+    raise OptimumExtError(f"{path} has no header with a {' or '.join(map(repr, columns))} column.")
+
+
+def _spreadsheet(file: TextIO, path: Path, columns: Collection[str]) -> Iterator[Line]:
+    csv.field_size_limit(files.LONGEST_LINE)
+    lines = files.lines(file, path)
+    above, header, mark = _header(lines, path, columns)
+    names = [name.strip() or f"column {place}" for place, name in enumerate(header, 1)]
+    if twice := [name for place, name in enumerate(names) if name.lower() in map(str.lower, names[:place])]:
+        raise OptimumExtError(f"{path} has two columns named {twice[0]!r}.")
+    rows, number = csv.reader(lines, delimiter=mark, skipinitialspace=True, strict=True), above + 1
+    try:
+        for cells in rows:
+            if any(map(str.strip, cells)) and cells != header:
+                named = zip(names, header, [*cells, *[""] * len(names)], strict=False)
+                line = Line(number, {name: cell for name, given, cell in named if given.strip() or cell})
+                if any(map(str.strip, cells[len(names) :])):
+                    line.fault = f"It has more cells than the header; put text with {mark!r} in quotes."
+                    line.text = mark.join(cells)
+                yield line
+            number = above + rows.line_num + 1
+    except csv.Error as error:
+        raise OptimumExtError(f"Line {number} of {path} cannot be read: {error}. Check its quotes.") from error

@@ -1,0 +1,38 @@
+"""Loading a vision-language model, its processor and its adapter, for the commands."""
+
+import warnings
+from typing import Any
+
+import torch
+import transformers
+from transformers import PreTrainedModel
+
+from .. import compat, models
+from ..errors import OptimumExtError, require
+from ..io import loading, processors
+from ..io.prompting import Prompter
+
+
+def load_prompter(name: str, processor_options: dict[str, Any] | None = None, **hub: Any) -> Prompter:
+    config = loading.pretrained(transformers.AutoConfig, name, **hub)
+    caption = models.CAPTIONS.get(config.model_type)
+    return Prompter(processors.load(name, config, **hub), config, processor_options, caption)
+
+
+def load_model(name: str, dtype: torch.dtype | None = None, **hub: Any) -> PreTrainedModel:
+    """In the checkpoint's own dtype the weights stay mapped from its file, which ranks share until they shard."""
+    # It is named outright, because transformers 4 takes "auto" to mean each sub-config's, and converts to those.
+    stored = compat.stored_dtype(loading.pretrained(transformers.AutoConfig, name, **hub))
+    return loading.pretrained(transformers.AutoModelForImageTextToText, name, dtype or stored or "auto", **hub)
+
+
+def merged(model: PreTrainedModel, lora_id: str, token: str | None) -> PreTrainedModel:
+    """Merged, an adapter costs no time, and can be sharded and quantized."""
+    peft = require("peft", "lora")
+    loading.check_folder(lora_id, "LoRA")
+    with loading.reading(f"the LoRA {lora_id}"), warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*missing adapter keys")
+        try:
+            return peft.PeftModel.from_pretrained(model, lora_id, token=token, torch_device="cpu").merge_and_unload()
+        except (UserWarning, RuntimeError) as error:
+            raise OptimumExtError(f"The LoRA {lora_id} was made for other layers than this model has.") from error

@@ -1,0 +1,1 @@
+"""Training a LoRA for a vision-language model, on transformers' `Trainer`."""

@@ -1,0 +1,63 @@
+"""The loss on a batch's answers. The model's own layers compute it, through the seam that generation uses."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from ... import backends, models
+from ...graphs.trees import moved
+from ...layers.cache import Uncached
+from ...layers.masks import decoder_mask
+from ...models.base.gather import merge
+from .batches import IGNORED, Batch, Text
+
+
+class AnswerLoss(nn.Module):
+    """It holds only the trained weights, so that wrappers and checkpoints never copy, cast or send the frozen ones."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__()
+        self.weights = nn.ParameterList(weight for weight in model.parameters() if weight.requires_grad)
+        self.decoder, vision = models.split(model)
+        assert vision is not None
+        self.vision = vision
+        language = {*self.decoder.text.parameters(), *model.lm_head.parameters()}
+        self.trains_vision = not language.issuperset(self.weights)
+
+    def forward(self, batch: Batch) -> Tensor:
+        """Summed over the answers' tokens."""
+        embeddings = self.decoder.text.get_input_embeddings().weight
+        step = backends.of(embeddings.device).step
+        with torch.set_grad_enabled(self.trains_vision and torch.is_grad_enabled()):
+            features = self._features(batch, embeddings, step)
+        text: Text = moved(batch.text, embeddings.device)
+        hidden, deep = merge(self.vision, features, self.decoder.embed(text.token_ids), text.gather)
+        windows = self.decoder.windows()
+        contexts = {window: Uncached(_mask(text, window, hidden.dtype)) for window in dict.fromkeys(windows)}
+        hidden = self.decoder.run(hidden, text.positions, [contexts[window] for window in windows], deep)
+        logits = self.decoder.logits(hidden.flatten(0, 1).index_select(0, text.scored)[None])[0]
+        return F.cross_entropy(logits.float(), text.labels, ignore_index=IGNORED, reduction="sum")
+
+    def _features(self, batch: Batch, embeddings: Tensor, step: Callable[[], None]) -> Tensor:
+        """A step around each tile, in both passes, keeps a lazy device's graphs apart from the number of images."""
+        table = embeddings.new_zeros(batch.table_rows, embeddings.shape[1] * (1 + self.vision.deep_layers))
+        step()
+        for inputs, rows in batch.tiles if self.trains_vision or batch.has_images else []:
+            inputs = moved({**inputs, "pixels": inputs["pixels"].to(table.dtype)}, table.device)
+            put = table.index_copy if self.trains_vision else table.index_copy_
+            table = put(0, rows.to(table.device), self.vision.encode(**inputs)[0])
+            if table.requires_grad:
+                table.register_hook(lambda gradient: step())
+            step()
+        return table
+
+
+def _mask(text: Text, window: int | None, dtype: torch.dtype) -> Tensor | None:
+    length = text.token_ids.shape[1]
+    window = None if window is None or window >= length else window
+    if window is None and text.reach is None:  # the kernel's own triangle
+        return None
+    return decoder_mask(torch.arange(length, device=text.token_ids.device)[None], text.reach, length, window, dtype)
