@@ -9,6 +9,7 @@ import pytest
 from targets import ROOT, python
 
 import optimum_ext
+from optimum_ext import models
 from optimum_ext.io.images import SAMPLE_IMAGE
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -46,10 +47,10 @@ def assert_the_family_works_from_one_file(source, folder):
     package = shutil.copytree(
         ROOT / "optimum_ext", folder / "copy" / "optimum_ext", ignore=shutil.ignore_patterns("data")
     )
-    (package / "models" / "qwen3.py").write_text(source)
+    (package / "models" / "ministral.py").write_text(source)
     check = """
 from helpers import assert_logits_as_stock, optimized, samples
-stock = samples.vlm("llava", text_config=samples.decoder_config("qwen3"))
+stock = samples.vlm("llava", text_config=samples.decoder_config("ministral", sliding_window=4))
 assert_logits_as_stock(optimized(stock, "cpu"), stock, samples.vlm_inputs(stock, [(5, [(16, 16)]), (9, [])]))
 """
     python("-c", check, cwd=package.parent)
@@ -60,3 +61,9 @@ def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
         headings = re.findall(r"^#+ (.*)", (page.parent / name).read_text(), re.MULTILINE)
         assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (name, anchor)
+
+
+def test_the_table_of_families_is_the_registry():
+    table = (ROOT / "README.md").read_text().partition("| Where each has run")[2].partition("\n\n")[0]
+    listed = [name.strip() for line in table.splitlines()[2:] for name in line.split("|")[1].split(",")]
+    assert sorted(listed) == sorted(name for family in models.FAMILIES for name in family.names)
