@@ -55,6 +55,7 @@ def run(args: Namespace) -> int | None:
         raise OptimumExtError("--output_file answers each row once, so it takes no --warmup or --n_iterations.")
     args.batch_size = args.batch_size or (8 if args.output_file else 1)
     flags.settle_mode(args, sharding=not args.output_file or "CROSS_RANK" in os.environ)
-    from ..tasks import image_to_text, job
+    from ..tasks import image_to_text
+    from ..tasks.jobs import job
 
     return (job if args.output_file else image_to_text).run(flags.to_config(image_to_text.ImageToTextConfig, args))

@@ -12,7 +12,7 @@ from test_image_to_text import stock_text
 
 from optimum_ext.cli import main
 from optimum_ext.io.images import SAMPLE_IMAGE
-from optimum_ext.tasks import job_files
+from optimum_ext.tasks.jobs import job_files
 
 SCRIPT = ROOT / "examples" / "image-to-text" / "run_pipeline.py"
 
@@ -68,7 +68,7 @@ def test_a_kill_and_a_restart_lose_and_double_nothing(flags, folder, llava_folde
         "def torn(file, data):\n"
         "    calls.append(1)\n"
         "    return write(file, data) if len(calls) < 4 else (write(file, data[:30]), os.kill(os.getpid(), 9))\n"
-        "import optimum_ext.tasks.job; os.write = torn; main(['image-to-text', *sys.argv[1:]])"
+        "import optimum_ext.tasks.jobs.job; os.write = torn; main(['image-to-text', *sys.argv[1:]])"
     )
     assert python("-c", killing, *flags("--image_path", folder), check=False).returncode == -signal.SIGKILL
     Image.open(folder / "3.png").save(folder / "0-added.png")

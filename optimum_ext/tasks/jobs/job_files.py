@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..errors import OptimumExtError
-from ..io import files
-from ..io.images import is_url
+from ...errors import OptimumExtError
+from ...io import files
+from ...io.images import is_url
 
 FORMAT_VERSION = 1
 _RECORD_START = b'{"row": '

@@ -13,15 +13,16 @@ from typing import Any
 import transformers
 from tqdm import tqdm
 
-from .. import api, backends
-from ..errors import OptimumExtError
-from ..generation.many import generate_many
-from ..io import files, prefetch
-from ..io.images import SAMPLE_IMAGE, expand_folders, load_image
-from ..parallel import group
-from . import image_to_text, job_files
-from .device import describe_device
-from .image_to_text import ImageToTextConfig
+from ... import api, backends
+from ...errors import OptimumExtError
+from ...generation.many import generate_many
+from ...io import files, prefetch
+from ...io.images import SAMPLE_IMAGE, expand_folders, load_image
+from ...parallel import group
+from .. import image_to_text
+from ..device import describe_device
+from ..image_to_text import ImageToTextConfig
+from . import job_files
 from .job_files import Answers, Row
 
 

@@ -1,0 +1,1 @@
+"""`image-to-text --output_file`."""
