@@ -5,6 +5,7 @@ import importlib.util
 import inspect
 import os
 import sys
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -236,6 +237,12 @@ def place_trainer(arguments: Any, rank: int, ranks: int) -> None:
     arguments._n_gpu = min(arguments.n_gpu, 1)
     if (state := arguments.distributed_state).num_processes != ranks:
         state.num_processes, state.process_index, state.local_process_index = ranks, rank, int(os.environ["LOCAL_RANK"])
+
+
+def compile_package(program: torch.export.ExportedProgram, path: Path) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's own use of its own class
+        torch._inductor.aoti_compile_and_package(program, package_path=str(path))
 
 
 def load_package(path: Path, device: torch.device) -> Callable[[list[Tensor]], list[Tensor]]:

@@ -1,8 +1,11 @@
 """What users are told when something is wrong."""
 
 import importlib
+import re
 import warnings
 from types import ModuleType
+
+_ENOUGH = 200  # characters of a cause
 
 
 class OptimumExtError(Exception):
@@ -19,6 +22,13 @@ class Uncovered(Exception):
 
 def warn(message: str) -> None:
     warnings.warn(f"optimum_ext: {message}", stacklevel=3)
+
+
+def cause_of(error: BaseException) -> str:
+    """A library's message on one line. A long one ends with a whole sentence."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    end = re.compile(r"[.!?](?= [A-Z]|$)").search(text, _ENOUGH)
+    return text[: end.end()] if end else text
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -5,7 +5,7 @@ import importlib.metadata
 import sys
 from typing import TYPE_CHECKING
 
-from ..io import files
+from ..io import files, folders
 
 if TYPE_CHECKING:
     from .harness import Setup
@@ -41,6 +41,8 @@ def run(names: list[str], setup: "Setup", json_path: str | None) -> None:
     print(f"{device}; {', '.join(f'{name} {version}' for name, version in versions.items())}\n", flush=True)
     unsuited: list[str] = [*_TOO_LARGE_FOR_A_CPU] if setup.on_cpu else []
     unsuited += ["saved-graphs"] if setup.backend.saves != "packages" else []
+    if json_path:
+        folders.make_way_for(json_path)
     rows = []
     for name in names or [name for name in WORKLOADS if name not in unsuited]:
         print(f"timing {name}", file=sys.stderr)

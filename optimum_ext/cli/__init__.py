@@ -4,10 +4,14 @@ import argparse
 import importlib
 import io
 import os
+import re
 import sys
 import warnings
+from typing import NoReturn
 
-from ..errors import OptimumExtError
+from .. import __version__
+from ..errors import OptimumExtError, cause_of
+from ..parallel import launchers
 
 COMMANDS = {
     "image-to-text": "answer a question about images",
@@ -19,28 +23,45 @@ COMMANDS = {
     "doctor": "check this machine and its card against stock",
     "bench": "time this package beside stock",
 }
+_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|allocation failed", re.IGNORECASE)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """In one line: the usage of a hundred flags would bury it."""
+        self.exit(2, f"error: {message}. See {self.prog} --help.\n")
 
 
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     if not argv or argv[0] not in COMMANDS:
         parser = argparse.ArgumentParser(prog="optimum-ext")
-        commands = parser.add_subparsers(required=True, metavar="COMMAND")
+        parser.add_argument("--version", action="version", version=f"optimum-ext {__version__}")
+        commands = parser.add_subparsers(title="commands", metavar="COMMAND")
         for name, summary in COMMANDS.items():
             commands.add_parser(name, help=summary)
         parser.parse_args(argv)
+        parser.print_help()
+        return 2
     command = importlib.import_module(f".{argv[0].replace('-', '_')}", __name__)
-    parser = argparse.ArgumentParser(prog=f"optimum-ext {argv[0]}", description=command.__doc__)
+    parser = _Parser(prog=f"optimum-ext {argv[0]}", description=command.__doc__)
     command.add_arguments(parser)
     if isinstance(sys.stdout, io.TextIOWrapper):  # an answer or a file name may hold what the terminal cannot show
         sys.stdout.reconfigure(errors="backslashreplace")
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
-    if os.environ.get("RANK", "0") != "0":
-        warnings.filterwarnings("ignore", "optimum_ext")  # rank 0 gives the same ones
     try:
+        if argv[0] != "spawn":  # which may itself be started once a node
+            launchers.adopt()
+        if os.environ.get("RANK", "0") != "0":
+            warnings.filterwarnings("ignore", "optimum_ext")  # rank 0 gives the same ones
         return command.run(parser.parse_args(argv[1:])) or 0
     except (OptimumExtError, OSError) as error:
         print(f"error: {' '.join(str(error).split())}", file=sys.stderr)
+        return 1
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and not _OUT_OF_MEMORY.search(str(error)):
+            raise
+        print(f"error: Out of memory. Lower the batch size or the image size. {cause_of(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)

@@ -16,7 +16,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--template", default="{}", help="what each text is put into, such as 'a photo of {}'")
     add("--top_k", type=flags.positive, default=5, help="how many labels to print for an image")
     add("--output_file", help="write the embeddings to this .safetensors file instead of ranking")
-    add("--batch_size", type=flags.positive, default=32)
+    add("--batch_size", type=flags.batch, default=32)
     flags.add_device_flags(parser)
 
 

@@ -5,6 +5,7 @@ import json
 import math
 import os
 from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -29,6 +30,21 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
     return int(text)
+
+
+def at_most(limit: int, kind: Callable[[str], int] = positive) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if kind(text) > limit:
+            raise ArgumentTypeError(f"{text} is past the limit of {limit:,}")
+        return int(text)
+
+    return number
+
+
+batch = at_most(65536)
+MAX_SIDE = 16384
+side = at_most(MAX_SIDE)  # of an image, in pixels
+count = at_most(1_000_000)  # of things that are listed beforehand
 
 
 def seed(text: str) -> int:

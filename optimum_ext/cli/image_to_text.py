@@ -22,10 +22,16 @@ def add_model_arguments(parser: ArgumentParser) -> None:
 def add_arguments(parser: ArgumentParser) -> None:
     add_model_arguments(parser)
     add = parser.add_argument
-    add("--max_input_tokens", type=positive, help="pad prompts to this length; never truncates, and costs nothing")
-    add("--batch_size", type=positive, help="rows at a time (default: 1; with --output_file, 8)")
-    add("--input_file", help="JSON Lines with image, and optionally prompt, id and max_new_tokens; or a folder")
-    add("--output_file", help="answer each row once, into this JSON Lines file; run again to finish after a kill")
+    add("--max_input_tokens", type=flags.count, help="pad prompts to this length; never truncates, and costs nothing")
+    add("--batch_size", type=flags.batch, help="rows at a time (default: 1; with --output_file, 8)")
+    add("--input_file", help="JSON Lines, CSV or TSV, with an image column and any others; or a folder")
+    add("--output_file", help="answer each row once, into JSON Lines, CSV or TSV; run again to finish after a kill")
+    add("--retry_failed", action="store_true", help="answer the rows that failed in --output_file again")
+    add("--system_prompt", help="the system's message before every question")
+    add("--json_schema", metavar="FILE", help="hold every answer to this JSON schema; needs the extra schema")
+    add("--stop", nargs="+", default=[], metavar="TEXT", help="end an answer before any of these")
+    add("--temperature", type=flags.amount, help="sample at this temperature; 0 takes the likeliest token")
+    add("--top_p", type=flags.share, help="sample among the likeliest tokens that make up this share")
     add("--warmup", type=natural, help="untimed passes (default: 3; with --n_iterations unset on a CPU, 0)")
     add("--n_iterations", type=positive, help="timed passes (default: 5; with --warmup unset on a CPU, 1)")
     add("--bucket_size", type=int, default=-1, help="if positive, pad shapes to multiples of this under graphs")
@@ -53,6 +59,14 @@ def run(args: Namespace) -> int | None:
         args.input_file, args.image_path = None, [args.input_file]
     if args.output_file and (args.warmup or args.n_iterations):
         raise OptimumExtError("--output_file answers each row once, so it takes no --warmup or --n_iterations.")
+    if args.retry_failed and not args.output_file:
+        raise OptimumExtError("--retry_failed needs --output_file.")
+    if args.json_schema and (args.stop or args.ignore_eos):
+        raise OptimumExtError(
+            "--json_schema ends an answer where its JSON ends, so it takes no --stop or --ignore_eos."
+        )
+    if args.top_p == 0 or "" in args.stop:
+        raise OptimumExtError("--top_p must be above 0, and --stop takes no empty text.")
     args.batch_size = args.batch_size or (8 if args.output_file else 1)
     flags.settle_mode(args, sharding=not args.output_file or "CROSS_RANK" in os.environ)
     from ..tasks import image_to_text

@@ -8,7 +8,7 @@ from pathlib import Path
 from ..errors import OptimumExtError, warn
 from ..options import SCHEDULERS
 from . import flags
-from .flags import natural, positive
+from .flags import natural
 
 _QUANT_MODES = {"disable": None, "measure": "maxabs_measure", "quantize": "maxabs_quant", "quantize-mixed": None}
 
@@ -21,13 +21,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--prompts_2", nargs="+", help="for the second text encoder of SDXL and Flux")
     add("--negative_prompts", nargs="+", help="one for all prompts, or one for each")
     add("--negative_prompts_2", nargs="+")
-    add("--num_images_per_prompt", type=positive, default=1)
-    add("--batch_size", type=positive, default=1, help="images a call on each card")
-    add("--height", type=natural, default=0, help="default: the model's own")
-    add("--width", type=natural, default=0, help="default: the model's own")
+    add("--num_images_per_prompt", type=flags.count, default=1)
+    add("--batch_size", type=flags.batch, default=1, help="images a call on each card")
+    add("--height", type=flags.at_most(flags.MAX_SIDE, natural), default=0, help="default: the model's own")
+    add("--width", type=flags.at_most(flags.MAX_SIDE, natural), default=0, help="default: the model's own")
     add("--scheduler", choices=SCHEDULERS, help="default: ddim, but the checkpoint's own for Sana and Flux")
     add("--timestep_spacing", choices=["linspace", "leading", "trailing"], help="default: linspace, with --scheduler")
-    add("--num_inference_steps", type=positive, default=50)
+    add("--num_inference_steps", type=flags.count, default=50)
     add("--guidance_scale", type=float, default=7.5)
     add("--eta", type=float, default=0.0, help="DDIM's noise")
     add("--seed", type=flags.seed, default=42, help="image k, counted from 0, is drawn from seed + k")

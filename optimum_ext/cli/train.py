@@ -33,24 +33,24 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
     "dataset_name": (str, None, "a hub data set"),
     "dataset_config_name": (str, None, "its configuration"),
     "cache_dir": (str, None, "for the data set, and for the encoded samples (default: under --output_dir)"),
-    "train_data_dir": (str, [None, NO, NO], "a folder of images with metadata.jsonl, metadata.csv or .txt captions"),
-    "instance_data_dir": (str, [NO, None, None], "a folder of images of the subject"),
+    "train_data_dir": (str, [None, NO, NO], "a folder of captioned images, or a job's output file"),
+    "instance_data_dir": (str, [NO, None, None], "a folder of images of the subject, or a job's output file"),
     "image_column": (str, "image", "of the data set"),
     "caption_column": (str, ["text", None, None], "of the data set or metadata file; it replaces --instance_prompt"),
     "max_train_samples": (positive, [None, NO, NO], "use only the first samples"),
-    "repeats": (positive, [NO, 1, 1], "copies of each image in an epoch"),
+    "repeats": (flags.count, [NO, 1, 1], "copies of each image in an epoch"),
     "with_prior_preservation": (bool, [NO, False, False], "also train on images of the subject's class"),
     "class_data_dir": (str, [NO, None, None], "where those are, or go"),
     "class_prompt": (str, [NO, None, None], "their caption"),
-    "num_class_images": (positive, [NO, 100, 100], "how many; the base model generates any that are missing"),
+    "num_class_images": (flags.count, [NO, 100, 100], "how many; the base model generates any that are missing"),
     "prior_loss_weight": (amount, [NO, 1.0, 1.0], "their weight in the loss"),
-    "sample_batch_size": (positive, [NO, 4, 4], "how many to generate at once"),
-    "resolution": (positive, [1024, 1024, 512], "the shorter side is scaled to this, and a square is cropped"),
-    "crop_resolution": (positive, [1024, NO, NO], "the square's side, if smaller than --resolution"),
+    "sample_batch_size": (flags.batch, [NO, 4, 4], "how many to generate at once"),
+    "resolution": (flags.side, [1024, 1024, 512], "the shorter side is scaled to this, and a square is cropped"),
+    "crop_resolution": (flags.side, [1024, NO, NO], "the square's side, if smaller than --resolution"),
     "center_crop": (bool, False, "crop the middle; otherwise each image gets one random crop"),
     "random_flip": (bool, False, "mirror half of the time"),
-    "train_batch_size": (positive, [16, 4, 4], "on each card"),
-    "gradient_accumulation_steps": (positive, 1, "batches for each update"),
+    "train_batch_size": (flags.batch, [16, 4, 4], "on each card"),
+    "gradient_accumulation_steps": (flags.batch, 1, "batches for each update"),
     "num_train_epochs": (positive, [100, 1, 1], "unless --max_train_steps is given"),
     "max_train_steps": (positive, None, "updates"),
     "learning_rate": (amount, 1e-4, "after any warm-up"),
@@ -63,7 +63,7 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
     "adam_beta1": (share, 0.9, "AdamW's"),
     "adam_beta2": (share, 0.999, "AdamW's"),
     "adam_epsilon": (amount, 1e-8, "AdamW's"),
-    "rank": (positive, [NO, 4, 4], "of the LoRA"),
+    "rank": (flags.batch, [NO, 4, 4], "of the LoRA"),
     "lora_alpha": (positive, [NO, None, None], "default: the rank"),
     "lora_dropout": (share, [NO, 0.0, 0.0], "on the LoRA's input"),
     "lora_layers": (_names, [NO, None, None], "comma-separated (default: to_k,to_q,to_v, and for SDXL to_out.0)"),
@@ -90,7 +90,7 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
     "validation_prompt": (str, None, "generate images of this while training, and at the end"),
     "num_validation_images": (natural, 4, "each time"),
     "validation_epochs": (positive, [1, 50, 50], "between validations"),
-    "num_inference_steps": (positive, [25, 25, 20], "for validation and class images"),
+    "num_inference_steps": (flags.count, [25, 25, 20], "for validation and class images"),
     "scheduler": (_VALIDATION_SCHEDULERS, ["default", NO, NO], "for validation"),
     "image_save_dir": (str, None, "for validation images (default: validation, under --output_dir)"),
     "checkpointing_steps": (positive, 500, "updates between checkpoints"),
@@ -98,7 +98,12 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
     "resume_from_checkpoint": (str, None, "a checkpoint's name or path, or latest"),
     "output_dir": (str, ["sdxl-model-finetuned", "lora-dreambooth-model", "sana-dreambooth-lora"], "for the results"),
     "seed": (natural, None, "default: a new one, which checkpoints remember"),
-    "report_to": (("tensorboard", "none"), "tensorboard", "where the loss is logged"),
+    "report_to": (("tensorboard", "wandb", "none"), "tensorboard", "where the loss is logged"),
+    "push_to_hub": (bool, False, "publish the result on the Hugging Face Hub"),
+    "hub_model_id": (str, None, "its name there (default: that of --output_dir)"),
+    "hub_token": (str, None, "default: the one that you are logged in with"),
+    "dataloader_num_workers": (natural, 0, "changes nothing: images are decoded only once"),
+    "use_8bit_adam": (bool, False, "gives a warning: the optimizer's state stays in fp32"),
     "logging_dir": (str, "logs", "under --output_dir"),
     "logging_step": (positive, [1, 10, 10], "updates between reads of the loss"),
     "throughput_warmup_steps": (natural, 0, "updates left out of the throughput"),
@@ -118,7 +123,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         own.add_argument("--pretrained_model_name_or_path", required=True, help="the base pipeline")
         own.set_defaults(instance_prompt=None)
         if recipe != "sdxl":
-            own.add_argument("--instance_prompt", required=True, help="the caption of the subject's images")
+            own.add_argument("--instance_prompt", help="the caption of the subject's images, or give --caption_column")
         for name, (kind, defaults, text) in _FLAGS.items():
             default = defaults[column] if isinstance(defaults, list) else defaults
             if default is NO:
@@ -134,6 +139,7 @@ def add_arguments(parser: ArgumentParser) -> None:
             {
                 "--cache_latents": "latents and text embeddings are computed once, and kept on disk",
                 "--upcast_before_saving": "trained weights are saved in fp32",
+                "--enable_xformers_memory_efficient_attention": "attention is fused, with torch's own kernels",
                 "--enable_npu_flash_attention": "Ascend uses npu_fusion_attention",
                 "--flash_attention_recompute": "Gaudi's FusedSDPA recomputes in the backward pass",
             },
@@ -141,7 +147,6 @@ def add_arguments(parser: ArgumentParser) -> None:
         flags.add_refused(
             own,
             {
-                "--use_8bit_adam": "the optimizer is AdamW, in fp32; --use_deepspeed shards its state",
                 "--mediapipe": "images are decoded only once, so there is no loader to speed up",
                 "--use_hpu_graphs_for_training": "steps have one shape, so lazy mode compiles them once",
                 "--use_hpu_graphs_for_inference": "validation uses the weights being trained, without graphs",
@@ -159,6 +164,10 @@ def settle(args: Namespace) -> TrainingConfig:
         raise OptimumExtError("--with_prior_preservation, --class_data_dir and --class_prompt go together.")
     if max(args.adam_beta1, args.adam_beta2) == 1:
         raise OptimumExtError("--adam_beta1 and --adam_beta2 must be below 1.")
+    if args.recipe != "sdxl" and args.instance_prompt is None and not args.caption_column:
+        raise OptimumExtError("Give --instance_prompt, or --caption_column.")
+    if args.use_8bit_adam:
+        warn("--use_8bit_adam has no effect: AdamW keeps its state in fp32. --use_deepspeed shards it.")
     if args.gaudi_config_name:
         warn("--gaudi_config_name has no effect. Use --mixed_precision.")
     args.mixed_precision = "bf16" if args.bf16 else args.mixed_precision or "no"

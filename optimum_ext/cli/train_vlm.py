@@ -46,13 +46,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--dataloader_num_workers", type=natural, default=0, help="processes that prepare batches (0)")
 
     add = parser.add_argument_group("adapter").add_argument
-    add("--lora_rank", type=positive, default=8, help="(8)")
+    add("--lora_rank", type=flags.batch, default=8, help="(8)")
     add("--lora_alpha", type=positive, default=8, help="(8)")
     add("--lora_dropout", type=share, default=0.1, help="(0.1)")
     add("--lora_target_modules", help="a regular expression, or names with commas (default: the decoder's layers)")
 
     add = parser.add_argument_group("training").add_argument
-    add("--per_device_train_batch_size", type=positive, default=8, help="(8)")
+    add("--per_device_train_batch_size", type=flags.batch, default=8, help="(8)")
     add("--gradient_accumulation_steps", type=positive, default=1, help="batches for each update (1)")
     add("--gradient_checkpointing", **_SWITCH, default=False, help="recompute activations to save memory")
     add("--num_train_epochs", type=amount, default=3.0, help="unless --max_steps is given (3)")
@@ -79,7 +79,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--report_to", choices=("tensorboard", "none"), default="tensorboard", help="where the loss is logged")
     add("--do_eval", **_SWITCH, default=False, help="at the end, score answers to held-out rows by ANLS")
     add("--eval_strategy", "--evaluation_strategy", choices=("no",), help="--do_eval scores only at the end")
-    add("--per_device_eval_batch_size", type=positive, default=8, help="(8)")
+    add("--per_device_eval_batch_size", type=flags.batch, default=8, help="(8)")
     add("--max_eval_samples", type=positive, help="score only the first rows")
     add("--max_new_tokens", type=positive, default=64, help="of a scored answer (64)")
 

@@ -10,8 +10,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ..errors import OptimumExtError
-from ..io import files
+from ..errors import OptimumExtError, cause_of
+from ..io import files, folders
 from ..io.gaudi_environment import is_intels_torch
 from ..parallel import launch
 
@@ -99,6 +99,7 @@ def run(device: str, json_path: str | None) -> int:
     if first and json_path == "-":
         print(json.dumps(report, indent=2))
     elif first and json_path:
+        folders.make_way_for(json_path)
         files.write_json(json_path, report)
     return int(first and bool(failed))  # the other ranks must not end the job before this one has reported
 
@@ -124,7 +125,7 @@ def _run_checks(asked: str, report: dict[str, Any], say: Callable[[str], None]) 
         try:
             outcome: tuple[float, str | None] = (check.run(), None)
         except Exception as error:  # a card that raises has failed this check, and the others are still of use
-            outcome = (math.inf, f"{type(error).__name__}: {error}"[:500])
+            outcome = (math.inf, f"{type(error).__name__}: {cause_of(error)}")
         worst, raised = max(group.gather(outcome), key=lambda pair: pair[0])
         row = {"check": check.name, "error": worst if math.isfinite(worst) else None, "tolerance": check.tolerance}
         passed = worst <= check.tolerance

@@ -77,7 +77,7 @@ class PackagedGraph:
                 return tuple(outputs)
 
         program = torch.export.export(Flat(), tuple(tensor.detach() for tensor in tensors), strict=False)
-        torch._inductor.aoti_compile_and_package(program, package_path=str(self.path))
+        compat.compile_package(program, self.path)
         return results[-1]
 
     def release(self) -> None:

@@ -2,12 +2,12 @@
 
 import codecs
 import contextlib
-import fcntl
+import errno
 import io
-import itertools
 import json
 import os
-from collections.abc import Iterable, Iterator
+import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -16,6 +16,7 @@ from ..errors import OptimumExtError
 Pathlike = str | os.PathLike[str]
 _SMALL_FILE = 16 << 20
 LONGEST_LINE = 16 << 20
+_NO_ROOM = 1 << 20
 
 
 @contextlib.contextmanager
@@ -80,13 +81,28 @@ def read_json(path: Pathlike, what: str) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
+def writing(folder: Pathlike) -> Iterator[None]:
+    """Each library reports a full disk in its own way, and some do not say that it is one."""
+    try:
+        yield
+    except OptimumExtError:
+        raise
+    except Exception as error:
+        is_named = any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
+        if is_named or (os.path.isdir(folder) and shutil.disk_usage(folder).free < _NO_ROOM):
+            raise OptimumExtError(f"The disk under {folder} is full. Make room, and run the command again.") from error
+        raise
+
+
+@contextlib.contextmanager
 def replacing(path: Pathlike) -> Iterator[Path]:
     """Yield a scratch path, which takes the place of `path` once it has been written whole."""
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{os.getpid()}.{path.name}")
     try:
-        yield scratch
+        with writing(path.parent):
+            yield scratch
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
@@ -104,31 +120,3 @@ def make_folder(path: Pathlike) -> Path:
     except OSError as error:
         raise OptimumExtError(f"Cannot make the folder {path}: {error.strerror}.") from error
     return Path(path)
-
-
-@contextlib.contextmanager
-def exclusive(folder: Path) -> Iterator[None]:
-    """Keep other runs out of a folder. The lock ends with the process, however that ends."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise OptimumExtError(
-                f"Another run is writing into {folder}. Wait for it, or choose another folder."
-            ) from error
-        yield
-    finally:
-        os.close(descriptor)
-
-
-def set_aside(folder: Path, names: Iterable[str]) -> None:
-    """Move the entries of these names that an earlier run left into a new subfolder, and say so."""
-    earlier = [folder / name for name in dict.fromkeys(names) if os.path.lexists(folder / name)]
-    if not earlier:
-        return
-    place = next(path for number in itertools.count(1) if not (path := folder / f"earlier-{number}").exists())
-    place.mkdir()
-    for path in earlier:
-        path.rename(place / path.name)
-    print(f"Moved {len(earlier)} earlier result(s) to {place}.", flush=True)

@@ -1,75 +1,45 @@
-"""Images from files, folders and URLs, as upright 8-bit RGB."""
+"""Images from files and URLs, as upright 8-bit RGB."""
 
-import http.client
+import importlib.util
 import io
-import os
-import urllib.parse
-import urllib.request
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from ..errors import OptimumExtError
+from . import downloads
 
 SAMPLE_IMAGE = Path(__file__).parent.parent / "data" / "cat.jpg"
-SUFFIXES = frozenset(".avif .bmp .gif .jfif .jp2 .jpeg .jpg .pbm .pgm .png .ppm .tif .tiff .webp".split())  # noqa: SIM905
 MAX_PIXELS = 80_000_000
 MAX_BYTES = 256 << 20
-_TIMEOUT = 30  # seconds of silence from a server
+
+if importlib.util.find_spec("pillow_heif"):
+    importlib.import_module("pillow_heif").register_heif_opener()
 
 
-def is_url(source: str) -> bool:
-    return source.lower().startswith(("http://", "https://"))
-
-
-def images_in(folder: Path) -> list[Path]:
-    """The images in a folder and below it, sorted. Hidden and stray files are passed over."""
-    return sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in SUFFIXES
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-        and not path.is_dir()
-    )
-
-
-def expand_folders(sources: list[str]) -> list[str]:
-    """`sources`, with each folder replaced by its images."""
-    found = []
-    for source in sources:
-        if not is_url(source) and not os.path.exists(source):
-            raise OptimumExtError(f"There is no image or folder {source}.")
-        if is_url(source) or not Path(source).is_dir():
-            found.append(source)
-        elif inside := images_in(Path(source)):
-            found += map(str, inside)
-        else:
-            raise OptimumExtError(f"The folder {source} holds no images.")
-    return found
+def shown(source: str | Path) -> str:
+    """A `data:` URL is too long to print."""
+    return f"{str(source)[:40]}..." if str(source)[:5].lower() == "data:" else str(source)
 
 
 def read_image(source: str) -> bytes:
     try:
-        if is_url(source):
-            address = urllib.parse.quote(source, safe="%/:=&?~#+!$,;'@()*[]")
-            request = urllib.request.Request(address, headers={"User-Agent": "optimum-ext"})
-            with urllib.request.urlopen(request, timeout=_TIMEOUT) as reply:
-                data = reply.read(MAX_BYTES + 1)
+        if downloads.is_url(source):
+            data = downloads.read(source, MAX_BYTES)
         else:
             with open(source, "rb") as file:
                 data = file.read(MAX_BYTES + 1)
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        raise OptimumExtError(
-            f"Cannot read the image {source}: {getattr(error, 'strerror', None) or error}."
-        ) from error
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise OptimumExtError(f"Cannot read the image {shown(source)}: {cause}.") from error
     if len(data) > MAX_BYTES:
-        raise OptimumExtError(f"The image {source} is larger than the limit of {MAX_BYTES >> 20} MiB.")
+        raise OptimumExtError(f"The image {shown(source)} is larger than the limit of {MAX_BYTES >> 20} MiB.")
     return data
 
 
 def load_image(source: str | Path) -> Image.Image:
-    return decode_image(read_image(str(source)), source)
+    return decode_image(read_image(str(source)), shown(source))
 
 
 def decode_image(data: bytes, source: str | Path) -> Image.Image:
@@ -82,6 +52,8 @@ def decode_image(data: bytes, source: str | Path) -> Image.Image:
     except Image.DecompressionBombError as error:
         raise too_large from error
     except Image.UnidentifiedImageError as error:
+        if data[4:11] in (b"ftyphei", b"ftypmif") and "HEIF" not in Image.OPEN:
+            raise OptimumExtError(f"The image {source} is HEIC. Install optimum-ext's 'heic' extra.") from error
         raise OptimumExtError(f"The file {source} is not an image in a known format.") from error
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise OptimumExtError(f"The image {source} is damaged: {error}.") from error

@@ -9,7 +9,7 @@ import diffusers
 import transformers
 
 from .. import compat
-from ..errors import OptimumExtError
+from ..errors import OptimumExtError, cause_of
 
 
 @contextlib.contextmanager
@@ -19,8 +19,7 @@ def reading(what: str) -> Iterator[None]:
     except OptimumExtError:
         raise
     except Exception as error:  # the hub, safetensors and each library have their own kinds
-        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        raise OptimumExtError(f"Cannot load {what}: {cause[:300]}") from error
+        raise OptimumExtError(f"Cannot load {what}: {cause_of(error)}") from error
 
 
 def check_folder(name: str, what: str = "model") -> None:

@@ -1,5 +1,7 @@
 """Turning questions and images into a vision-language model's inputs."""
 
+import copy
+import functools
 from typing import Any
 
 import torch.nn.functional as F
@@ -7,7 +9,7 @@ from jinja2 import TemplateError
 from PIL.Image import Image
 from transformers import PretrainedConfig, ProcessorMixin
 
-from ..errors import OptimumExtError
+from ..errors import OptimumExtError, warn
 
 Message = dict[str, Any]  # a role, and its content as a list of parts
 _MAX_CHARACTERS_A_TOKEN = 64  # a prompt past this many for each place in the context is refused untokenized
@@ -32,6 +34,12 @@ class Prompter:
         self.tokenizer.padding_side = "left"
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token
+        added = self.tokenizer.added_tokens_decoder.values()
+        self._unmet_special_tokens = {token.content for token in added if token.special} - {self.image_token}
+
+    def for_another_thread(self) -> "Prompter":
+        """A tokenizer is not safe to share. The two still warn of a token only once between them."""
+        return copy.deepcopy(self, {id(self._unmet_special_tokens): self._unmet_special_tokens})
 
     @property
     def default_prompt(self) -> str:
@@ -42,6 +50,9 @@ class Prompter:
         """A message's content. Images follow the text, unless it marks their places with the image token."""
         if len(prompt) > self.context * _MAX_CHARACTERS_A_TOKEN:
             raise OptimumExtError(f"The prompt is far past the model's context of {self.context} tokens. Shorten it.")
+        for token in [token for token in list(self._unmet_special_tokens) if token in prompt]:
+            self._unmet_special_tokens.discard(token)
+            warn(f"A prompt holds {token}, which the model reads as its special token, and not as text.")
         pieces = prompt.split(self.image_token)
         if len(pieces) - 1 not in (0, images):
             raise OptimumExtError(f"The prompt has {len(pieces) - 1} {self.image_token} marks for {images} images.")
@@ -50,12 +61,17 @@ class Prompter:
             content += [{"type": "text", "text": piece}] * bool(piece) + [{"type": "image"}]
         return content[:-1]
 
-    def text(self, prompt: str | None, images: int) -> str:
+    def text(self, prompt: str | None, images: int, system: str | None = None) -> str:
         """One question, as the model is asked it."""
         prompt = self.default_prompt if prompt is None else prompt
-        content = self.parts(prompt, images)
-        if self.has_template:
-            return self.chat([{"role": "user", "content": content}])
+        messages = [{"role": "system", "content": self.parts(system, 0)}] if system else []
+        messages.append({"role": "user", "content": self.parts(prompt, images)})
+        text = self.chat(messages) if self.has_template else self._without_template(prompt, images)
+        if system and system.strip() not in text:
+            raise OptimumExtError("This model has no chat template with a place for a system prompt.")
+        return text
+
+    def _without_template(self, prompt: str, images: int) -> str:
         if self.image_token in prompt:
             return prompt
         marks = self.image_token * images
@@ -63,9 +79,31 @@ class Prompter:
 
     def chat(self, messages: list[Message], to_be_answered: bool = True) -> str:
         try:
-            return self.processor.apply_chat_template(messages, add_generation_prompt=to_be_answered)
+            if self._template_takes_parts:
+                return self.processor.apply_chat_template(messages, add_generation_prompt=to_be_answered)
+            joined = [
+                {**message, "content": "".join(part.get("text", self.image_token) for part in message["content"])}
+                for message in messages
+            ]
+            template = self.processor.chat_template
+            return self.tokenizer.apply_chat_template(
+                joined,
+                chat_template=template["default"] if isinstance(template, dict) else template,
+                add_generation_prompt=to_be_answered,
+                tokenize=False,
+            )
         except (TemplateError, TypeError) as error:
             raise OptimumExtError(f"The model's chat template refuses these messages: {error}") from error
+
+    @functools.cached_property
+    def _template_takes_parts(self) -> bool:
+        """One that takes a message's content as a string fails on a list, or prints it."""
+        message = {"role": "user", "content": [{"type": "text", "text": "a probe"}, {"type": "image"}]}
+        try:
+            text = self.processor.apply_chat_template([message])
+        except (TemplateError, TypeError):
+            return False
+        return "a probe" in text and "'type'" not in text
 
     def process(self, texts: list[str], images: list[list[Image]], **more: Any) -> dict[str, Any]:
         options: dict[str, Any] = {"padding": True, "return_tensors": "pt", **more}
@@ -77,9 +115,15 @@ class Prompter:
             raise OptimumExtError(f"The model's processor refuses this input: {error}") from error
 
     def encode(
-        self, prompts: list[str | None], images: list[list[Image]], new_tokens: int, pad_to: int | None = None
+        self,
+        prompts: list[str | None],
+        images: list[list[Image]],
+        new_tokens: int,
+        pad_to: int | None = None,
+        system: str | None = None,
     ) -> dict[str, Any]:
-        inputs = self.process([self.text(one, len(own)) for one, own in zip(prompts, images, strict=True)], images)
+        texts = [self.text(prompt, len(own), system) for prompt, own in zip(prompts, images, strict=True)]
+        inputs = self.process(texts, images)
         length = inputs["input_ids"].shape[1]
         if length + new_tokens > self.context:
             raise OptimumExtError(

@@ -1,9 +1,11 @@
 """Rows with named fields, from JSON Lines or from a spreadsheet's CSV or TSV."""
 
+import contextlib
 import csv
 import itertools
 import json
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
@@ -13,6 +15,8 @@ from . import files
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
 _LINES_ABOVE_A_HEADER = 50
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")  # how a cell starts that a spreadsheet would compute
+_NUMBER = re.compile(r"[+-]?[0-9]+([.,][0-9]+)?")
 
 
 @dataclass
@@ -21,6 +25,7 @@ class Line:
     fields: dict[str, Any] = field(default_factory=dict)  # under their names as written; an empty cell is ""
     fault: str | None = None  # a sentence, if it could not be read
     text: str = ""  # as it stands in the file
+    delimiter: str | None = None  # a spreadsheet's
 
 
 def plain(name: str) -> str:
@@ -30,6 +35,32 @@ def plain(name: str) -> str:
 
 def is_spreadsheet(path: Path) -> bool:
     return path.suffix.lower() in DELIMITERS
+
+
+def items(value: Any) -> list[Any]:
+    """A field that may hold several values: as a list, or in a cell as JSON."""
+    if isinstance(value, str) and value.startswith('["'):
+        with contextlib.suppress(ValueError):
+            return json.loads(value)
+    return [] if value in (None, "") else list(value) if isinstance(value, list) else [value]
+
+
+def write(path: Path, names: list[str], rows: Iterable[Mapping[str, Any]], delimiter: str) -> None:
+    """With a BOM, by which a spreadsheet knows UTF-8. No cell is a formula."""
+    with open(path, "w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
+        writer = csv.writer(file, delimiter=delimiter, quoting=csv.QUOTE_ALL)
+        writer.writerow(map(_guarded, names))
+        writer.writerows([_guarded(row.get(name)) for name in names] for row in rows)
+
+
+def _guarded(value: Any) -> str:
+    text = "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    text = text.replace("\0", "\ufffd")
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+
+
+def _unguarded(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell, 1) else cell
 
 
 def read(path: Path, what: str, columns: Collection[str]) -> Iterator[Line]:
@@ -82,10 +113,10 @@ def _spreadsheet(file: TextIO, path: Path, columns: Collection[str]) -> Iterator
         for cells in rows:
             if any(map(str.strip, cells)) and cells != header:
                 named = zip(names, header, [*cells, *[""] * len(names)], strict=False)
-                line = Line(number, {name: cell for name, given, cell in named if given.strip() or cell})
+                line = Line(number, {name: _unguarded(cell) for name, given, cell in named if given.strip() or cell})
+                line.text, line.delimiter = mark.join(cells), mark
                 if any(map(str.strip, cells[len(names) :])):
                     line.fault = f"It has more cells than the header; put text with {mark!r} in quotes."
-                    line.text = mark.join(cells)
                 yield line
             number = above + rows.line_num + 1
     except csv.Error as error:

@@ -1,20 +1,24 @@
 """The launcher's ranks."""
 
 import atexit
+import contextlib
 import datetime
 import functools
 import os
 import time
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from .. import backends
-from ..errors import require
+from ..errors import OptimumExtError, require
+from ..io import folders
 
+T = TypeVar("T")
 _TIMEOUT = datetime.timedelta(minutes=30)  # a rank that died must not leave the others waiting for ever
 _before_leaving: list[weakref.WeakMethod[Callable[[], None]]] = []
 
@@ -85,6 +89,26 @@ def gather(value: Any) -> list[Any]:
 
 def barrier() -> None:
     gather(None)
+
+
+def from_first(work: Callable[[], T]) -> T:
+    """Rank 0 does the work. Every rank gets its result, or raises its error."""
+    outcome: Any = None
+    try:
+        outcome = work() if rank() == 0 else None
+    except OptimumExtError as error:
+        outcome = error
+    if isinstance(outcome := gather(outcome)[0], OptimumExtError):
+        raise outcome
+    return outcome
+
+
+@contextlib.contextmanager
+def claiming(folder: Path) -> Iterator[None]:
+    """Keep other runs out of a folder that all ranks write into."""
+    with contextlib.ExitStack() as stack:
+        from_first(lambda: stack.enter_context(folders.exclusive(folder)))
+        yield
 
 
 def share_random_state() -> None:

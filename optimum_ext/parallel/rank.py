@@ -14,13 +14,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from .launchers import OPEN_MPI
+
 FAILURE = "failure"
-_FROM_MPI = {
-    "RANK": "OMPI_COMM_WORLD_RANK",
-    "WORLD_SIZE": "OMPI_COMM_WORLD_SIZE",
-    "LOCAL_RANK": "OMPI_COMM_WORLD_LOCAL_RANK",
-    "LOCAL_WORLD_SIZE": "OMPI_COMM_WORLD_LOCAL_SIZE",
-}
 
 
 def encode(job: dict[str, Any]) -> str:
@@ -44,7 +40,7 @@ def main(word: str) -> int:
     job = json.loads(base64.urlsafe_b64decode(word))
     environment = {**os.environ, **job["environment"]}
     if job["mpi"]:
-        environment |= {ours: os.environ[theirs] for ours, theirs in _FROM_MPI.items()}
+        environment |= {ours: os.environ[theirs] for ours, theirs in OPEN_MPI.items()}
     folder = Path(job["folder"])
     beside_spawn = folder.exists()  # on other nodes it does not
     script = subprocess.Popen([sys.executable, "-u", *job["command"]], env=environment)

@@ -15,8 +15,9 @@ from .. import api
 from ..compat import accepts
 from ..errors import OptimumExtError
 from ..graphs.trees import moved
-from ..io import files
-from ..io.images import SAMPLE_IMAGE, expand_folders, load_image
+from ..io import files, folders
+from ..io.image_folders import expand_folders
+from ..io.images import SAMPLE_IMAGE, load_image
 from ..io.prompting import Prompter
 from ..quantization.config import Config
 from . import image_to_text
@@ -87,6 +88,7 @@ def run(config: Fp8CheckConfig, fp8: Config) -> None:
     print("worst layers, by relative error:", *(f"  {means[name]:.3f}  {name}" for name in worst), sep="\n")
     print(f'To keep them in bf16, put this in the config:\n  "blocklist": {json.dumps(blocklist)}')
     if config.json:
+        folders.make_way_for(config.json)
         figures = {"agreement": agreed / total, "kl_divergence": divergence / total, "tokens": total}
         files.write_json(
             config.json, {"format_version": FORMAT_VERSION, **figures, "layers": means, "blocklist": blocklist}

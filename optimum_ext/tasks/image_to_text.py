@@ -4,6 +4,7 @@ import itertools
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,12 +12,17 @@ import transformers
 from transformers import PreTrainedModel
 
 from .. import api, backends
-from ..io import files
-from ..io.images import SAMPLE_IMAGE, expand_folders, is_url, load_image
+from ..errors import warn
+from ..generation import constraints
+from ..io import files, folders
+from ..io.downloads import is_url
+from ..io.image_folders import expand_folders
+from ..io.images import SAMPLE_IMAGE, load_image, shown
 from ..io.prompting import Prompter
 from ..parallel import group
 from ..quantization.config import find as find_fp8_config
 from . import vlms
+from .asking import Asker, Settings
 from .device import DeviceConfig, describe_device
 
 RESULTS_VERSION = 1
@@ -47,6 +53,20 @@ class ImageToTextConfig(QuestionConfig):
     do_sample: bool
     seed: int
     output_dir: str | None
+    system_prompt: str | None
+    temperature: float | None
+    top_p: float | None
+    stop: list[str]
+    json_schema: str | None
+    retry_failed: bool
+
+    @property
+    def settings(self) -> Settings:
+        names = ("prompt", "system_prompt", "max_new_tokens", "temperature", "top_p")
+        return Settings(**{name: getattr(self, name) for name in names}, stop=tuple(self.stop))
+
+    def read_grammar(self) -> str | None:
+        return self.json_schema and constraints.grammar_of(files.read_json(self.json_schema, "JSON schema"))
 
 
 @dataclass
@@ -78,12 +98,20 @@ def optimized_model(config: ImageToTextConfig, **options: Any) -> PreTrainedMode
 
 
 def generate_options(config: ImageToTextConfig) -> dict[str, Any]:
-    return {name: getattr(config, name) for name in ("max_new_tokens", "do_sample", "ignore_eos", "limit_hpu_graphs")}
+    return {name: getattr(config, name) for name in ("ignore_eos", "limit_hpu_graphs")}
+
+
+def write_results(config: ImageToTextConfig, throughput: float, output: Any) -> None:
+    if config.output_dir:
+        path = Path(config.output_dir, "results.json")
+        folders.make_way_for(path)
+        files.write_json(path, {"throughput": throughput, "output": output, "format_version": RESULTS_VERSION})
 
 
 def run(config: ImageToTextConfig) -> None:
     options = config.optimize_options()
     find_fp8_config(None)  # a bad FP8 config is refused before the model loads, and so is all that follows
+    grammar = config.read_grammar()
     if config.output_dir:
         files.make_folder(config.output_dir)
     sources = expand_folders(config.image_path or [str(SAMPLE_IMAGE)])
@@ -97,20 +125,21 @@ def run(config: ImageToTextConfig) -> None:
 
     def encode(own: list[str]) -> dict[str, Any]:
         rows = [[held.get(source) or load_image(source)] for source in own]
-        return prompter.encode([config.prompt] * len(rows), rows, config.max_new_tokens, config.max_input_tokens)
+        lengths = config.max_new_tokens, config.max_input_tokens
+        return prompter.encode([config.prompt] * len(rows), rows, *lengths, config.system_prompt)
 
     encode(sources[:1])
     # Timed repeats of one question must not profit from the prefix cache.
     model = optimized_model(config, tensor_parallel=True, prefix_cache=False, **options)
-    backend = backends.of(model.device)
+    backend, asker = backends.of(model.device), Asker(model, prompter, grammar, config.do_sample)
     defaults = (3, 5) if backend.accelerator or (config.warmup, config.n_iterations) != (None, None) else (0, 1)
     warmup, iterations = defaults[0] if config.warmup is None else config.warmup, config.n_iterations or defaults[1]
 
     transformers.set_seed(config.seed)
     for _ in range(warmup):
-        _one_pass(model, sources, encode, config)
+        _one_pass(model, sources, encode, asker, config)
     started = time.perf_counter()
-    passes = [_one_pass(model, sources, encode, config) for _ in range(iterations)]
+    passes = [_one_pass(model, sources, encode, asker, config) for _ in range(iterations)]
     tokens = [sum(map(len, one.answers)) for one in passes]
     throughput = sum(tokens) / (time.perf_counter() - started)
     report, last = api.report(model), passes[-1]
@@ -118,13 +147,13 @@ def run(config: ImageToTextConfig) -> None:
     if group.rank() != 0:
         return
 
-    if config.output_dir:
-        texts = [prompter.decode(prompt + answer) for prompt, answer in zip(last.prompts, last.answers, strict=True)]
-        output = [[{"generated_text": text}] for text in texts]
-        results = {"throughput": throughput, "output": output, "format_version": RESULTS_VERSION}
-        files.write_json(f"{config.output_dir}/results.json", results)
-    for source, answer in zip(sources, last.answers, strict=True):
-        print(f"{source}: {prompter.decode(answer).strip()}")
+    texts = [_whole_text(prompter, *pair, config.stop) for pair in zip(last.prompts, last.answers, strict=True)]
+    write_results(config, throughput, [[{"generated_text": text}] for text in texts])
+    answers = [asker.answer(tokens, config.settings) for tokens in last.answers]
+    for source, answer in zip(sources, answers, strict=True):
+        print(f"{shown(source)}: {answer.text}")
+    if grammar:
+        warn_of_cut_json(sum(answer.finish_reason == "length" for answer in answers))
     first_token = sum(one.first_token_seconds for one in passes) / iterations
     print(f"\n{describe_device(report, backend)}")
     print(f"generation:    {'static' if report.fast_calls else 'stock'} loop")
@@ -134,8 +163,22 @@ def run(config: ImageToTextConfig) -> None:
         print(f"measurements:  {measured[0].parent}")
 
 
+def warn_of_cut_json(count: int) -> None:
+    if count:
+        warn(f"{count} answer(s) reached their length before their JSON was whole. Raise --max_new_tokens.")
+
+
+def _whole_text(prompter: Prompter, prompt: list[int], answer: list[int], stops: list[str]) -> str:
+    text, start = prompter.decode(prompt + answer), len(prompter.decode(prompt))
+    return text[:start] + constraints.before_stop(text[start:], stops)
+
+
 def _one_pass(
-    model: PreTrainedModel, sources: list[str], encode: Callable[[list[str]], dict[str, Any]], config: ImageToTextConfig
+    model: PreTrainedModel,
+    sources: list[str],
+    encode: Callable[[list[str]], dict[str, Any]],
+    asker: Asker,
+    config: ImageToTextConfig,
 ) -> Pass:
     """One batch goes through `generate`. More images than that go through `generate_many`, which keeps it full."""
     times: list[float] = []
@@ -145,7 +188,7 @@ def _one_pass(
         for own in groups:
             inputs = encode(own)
             prompts.extend(inputs["input_ids"].tolist())
-            yield inputs
+            yield inputs | asker.keywords(config.settings)
 
     started = time.perf_counter()
     if len(sources) > config.batch_size:

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from .. import api, backends, models, patches
 from ..errors import OptimumExtError, Uncovered, require
-from ..io import files
+from ..io import files, folders
 from ..io.prompting import Prompter
 from ..models.base import Decoder, Vision
 from ..options import PatchOptions
@@ -41,7 +41,7 @@ def run(config: VlmTrainingConfig) -> None:
     require("peft", "train")
     device, output = backends.choose(config.device), files.make_folder(config.output_dir)
     group.join(device)
-    with checkpoints.claiming(output):
+    with group.claiming(output):
         _run(config, device, output)
         group.barrier()
 
@@ -55,7 +55,7 @@ def _run(config: VlmTrainingConfig, device: torch.device, output: Path) -> None:
         prompter.options["do_image_splitting"] = config.do_image_splitting
     model = vlms.load_model(config.model_name_or_path, None, **config.hub)
     decoder, vision = _halves(model)
-    examples = Examples(source, prompter, vision, _stop_tokens(model, prompter))
+    examples = Examples(source, prompter, vision, vlms.stop_tokens(model, prompter))
     run = {
         "base model": checkpoints.content(identity.describe(model)["weights"]),
         "data": checkpoints.content(examples.check(config.max_seq_length)),
@@ -79,14 +79,14 @@ def _run(config: VlmTrainingConfig, device: torch.device, output: Path) -> None:
     checkpoints.check_finite((weight for weight in adapted.parameters() if weight.requires_grad), result.global_step)
     if group.rank() != 0:
         return
-    with checkpoints.publishing(output) as scratch:
+    with folders.publishing(output) as scratch:
         adapted.save_pretrained(scratch)
         files.write_json(scratch / "train_results.json", {"format_version": RESULTS_VERSION, **result.metrics})
     shutil.rmtree(output / trainer.SCRATCH, ignore_errors=True)
     print(f"saved to {output}", flush=True)
     if held_out:
         score = _score(adapted.merge_and_unload(), held_out, prompter, config)
-        files.set_aside(output, ["eval_results.json"])
+        folders.make_way_for(output / "eval_results.json")
         files.write_json(output / "eval_results.json", {"format_version": RESULTS_VERSION, "eval_accuracy": score})
         print(f"ANLS: {score:.4f} on {len(held_out.rows)} held-out rows")
 
@@ -100,12 +100,6 @@ def _halves(model: PreTrainedModel) -> tuple[Decoder, Vision]:
         raise OptimumExtError(f"This command cannot train a {type(model).__name__}: {error}.") from error
     assert vision is not None
     return decoder, vision
-
-
-def _stop_tokens(model: PreTrainedModel, prompter: Prompter) -> list[int]:
-    stops = model.generation_config.eos_token_id
-    stops = prompter.tokenizer.eos_token_id if stops is None else stops
-    return [stops] if isinstance(stops, int) else list(stops)
 
 
 def adapt(model: PreTrainedModel, decoder: Decoder, config: VlmTrainingConfig, device: torch.device) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,15 +15,17 @@ from tqdm import tqdm
 from .. import api, backends
 from ..backends.base import Backend
 from ..compat import accepts
-from ..errors import OptimumExtError
+from ..errors import OptimumExtError, warn
 from ..graphs import manifest, saved
-from ..io import files, profiling
+from ..io import files, folders, profiling
 from ..parallel import group
 from ..quantization.config import find as find_fp8_config
 from . import pipelines
 from .device import describe_device
 
 RESULTS_VERSION = 1
+_MOST_IMAGES = 10_000_000
+_RESULT = re.compile(r"image_\d+(_rank\d+)?\.png|results(_rank\d+)?\.json")
 _TEXTS = ("prompts_2", "negative_prompts", "negative_prompts_2")
 
 
@@ -60,6 +63,8 @@ def plan(config: TextToImageConfig) -> list[dict[str, Any]]:
                 )
             columns[flag.replace("prompts", "prompt")] = texts * (len(prompts) // len(texts))
     each = config.num_images_per_prompt
+    if len(prompts) * each > _MOST_IMAGES:
+        raise OptimumExtError(f"{len(prompts) * each:,} images are past the limit of {_MOST_IMAGES:,}. Split the job.")
     return [
         {"seed": config.seed + k, **{key: texts[k // each] for key, texts in columns.items()}}
         for k in range(len(prompts) * each)
@@ -117,7 +122,8 @@ def run(config: TextToImageConfig) -> None:
         if not accepts(pipe.__call__, key):
             raise OptimumExtError(f"{type(pipe).__name__} takes no {key}. Drop that flag.")
     if config.pipeline_save_dir and (rank == 0 or ending):
-        pipe.save_pretrained(f"{Path(config.pipeline_save_dir)}{ending}")
+        with folders.publishing(files.make_folder(f"{Path(config.pipeline_save_dir)}{ending}")) as scratch:
+            pipe.save_pretrained(scratch)
     api.optimize(pipe, tensor_parallel=sharded, quant_config=config.quant_config or False, **options)
     if config.graph_dir:
         saved.runtimes_of(pipe)  # refuses now what could not be saved afterwards
@@ -129,7 +135,9 @@ def run(config: TextToImageConfig) -> None:
     described |= {"dtype": api.report(pipe).dtype, "lora": config.lora_id, "lora_scale": config.lora_scale}
     padded, names = options["graphs"] != "off" or backend.lazy, []
     layout = "{l_bar}{bar}| {n:.1f}/{total} images [{elapsed}<{remaining}]"
+    blanked = []
     with contextlib.ExitStack() as stack:
+        _take_over(folder, stack, device, is_shared=not ending)
         bar = stack.enter_context(tqdm(total=len(work), disable=rank != 0, bar_format=layout))
         profiler = stack.enter_context(profiling.trace(folder, config.profiling_warmup_steps, config.profiling_steps))
         meter = Meter(bar, backend, config.throughput_warmup_steps, profiler)
@@ -138,10 +146,12 @@ def run(config: TextToImageConfig) -> None:
             meter.rows = len(rows)
             filler = rows[-1:] * (config.batch_size - len(rows)) if padded and start else []
             generated = _generate(pipe, rows + filler, images, {**shared, "output_type": config.output_type}, meter)
-            for number, (row, image) in enumerate(zip(rows, generated, strict=False), start + 1):
+            for number, (row, image) in enumerate(zip(rows, generated.images, strict=False), start + 1):
                 if config.output_type == "pil" and writes:
                     names.append(f"image_{number}{suffix}.png")
                     _write(folder / names[-1], image, row, described)
+                    if (flagged := getattr(generated, "nsfw_content_detected", None)) and flagged[number - start - 1]:
+                        blanked.append(names[-1])
         throughput = meter.throughput()
 
     report = api.report(pipe)
@@ -152,10 +162,27 @@ def run(config: TextToImageConfig) -> None:
     if writes:
         results = {"format_version": RESULTS_VERSION, "throughput": throughput, "images": names, "settings": described}
         results |= {"device": report.device, "mode": report.mode, "graphs_built": report.graphs_built}
+        results["blanked"] = blanked
         files.write_json(folder / f"results{'' if ending or rank == 0 else suffix}.json", results)
+    if blanked:
+        warn(f"The safety checker blanked {len(blanked)} image(s), which the results list.")
     if rank == 0:
         print(f"{len(names)} image(s) in {folder}\n\n{describe_device(report, backend)}")
         print(f"images/s:      {throughput:.3f}")
+
+
+def _take_over(folder: Path, stack: contextlib.ExitStack, device: torch.device, is_shared: bool) -> None:
+    """Keep other runs out while `stack` is open, and set earlier results aside."""
+
+    def take() -> None:
+        stack.enter_context(folders.exclusive(folder))
+        folders.set_aside(folder, [path.name for path in sorted(folder.iterdir()) if _RESULT.fullmatch(path.name)])
+
+    if is_shared:
+        group.join(device)
+        group.from_first(take)
+    else:
+        take()
 
 
 def _generate(
@@ -165,7 +192,7 @@ def _generate(
     generators = [torch.Generator().manual_seed(row["seed"]) for row in rows]
     repeated = {key: [image] * len(rows) for key, image in images.items()}
     try:
-        return pipe(**texts, **repeated, **shared, generator=generators, callback_on_step_end=meter).images
+        return pipe(**texts, **repeated, **shared, generator=generators, callback_on_step_end=meter)
     except ValueError as error:  # how pipelines refuse a size, a strength or a step count
         raise OptimumExtError(f"{type(pipe).__name__} refuses these settings: {error}") from error
 

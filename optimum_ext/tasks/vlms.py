@@ -26,6 +26,12 @@ def load_model(name: str, dtype: torch.dtype | None = None, **hub: Any) -> PreTr
     return loading.pretrained(transformers.AutoModelForImageTextToText, name, dtype or stored or "auto", **hub)
 
 
+def stop_tokens(model: PreTrainedModel, prompter: Prompter) -> list[int]:
+    stops = model.generation_config.eos_token_id
+    stops = prompter.tokenizer.eos_token_id if stops is None else stops
+    return [stops] if isinstance(stops, int) else list(stops)
+
+
 def merged(model: PreTrainedModel, lora_id: str, token: str | None) -> PreTrainedModel:
     """Merged, an adapter costs no time, and can be sharded and quantized."""
     peft = require("peft", "lora")

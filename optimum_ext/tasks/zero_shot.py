@@ -17,13 +17,15 @@ from transformers import PreTrainedModel
 from .. import api, backends, models
 from ..embedding import batches
 from ..errors import OptimumExtError, warn
-from ..io import files, loading, prefetch
-from ..io.images import expand_folders, load_image
+from ..io import files, folders, loading, prefetch
+from ..io.image_folders import expand_folders
+from ..io.images import load_image
 from ..parallel import group
 from .device import DeviceConfig, describe_device
 
 FORMAT_VERSION = 1
 _HEADER_BYTES = 99_000_000
+_BATCHES_SORTED_TOGETHER = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,14 +65,13 @@ def run(config: ZeroShotConfig) -> int:
         share = group.part(len(items), group.rank(), group.size())
         return items if sharded else items[share.start : share.stop]
 
-    ids = _token_ids(processor.tokenizer, model, [config.template.replace("{}", text) for text in own(texts)])
-    text_rows = [*batches.texts(model, ids, config.batch_size, measuring)] if ids else []
+    text_rows = _embed_texts(model, processor.tokenizer, own(texts), config, measuring)
     read: list[str] = []
     image_rows = batches.images(model, _pixels(processor, own(sources), config.batch_size, read), config.batch_size)
-    share: Any = (read, *(torch.stack(rows) if rows else torch.zeros(0) for rows in (image_rows, text_rows)))
+    share: Any = (read, torch.stack(image_rows) if image_rows else torch.zeros(0), text_rows)
     shares = [share] if sharded else group.gather(share)
     read = [source for part in shares for source in part[0]]
-    image_embeds, text_embeds = (torch.cat([part[place] for part in shares]) for place in (1, 2))
+    image_embeds, text_embeds = (_joined([part[place] for part in shares]) for place in (1, 2))
     if sources and not read:
         raise OptimumExtError("None of the images could be read, so nothing was written.")
     if measuring:
@@ -88,6 +89,7 @@ def run(config: ZeroShotConfig) -> int:
                 safetensors.torch.save_file(
                     {key: value for key, value in tensors.items() if len(value)}, scratch, notes
                 )
+                folders.make_way_for(config.output_file)
             print(f"{config.output_file}: {len(read)} image(s), {len(texts)} text(s)")
         else:
             _print_ranks(model, read, image_embeds, texts, text_embeds, config.top_k)
@@ -95,14 +97,27 @@ def run(config: ZeroShotConfig) -> int:
     return int(len(read) < len(sources) and group.rank() == 0)
 
 
-def _token_ids(tokenizer: Any, model: PreTrainedModel, texts: list[str]) -> list[list[int]]:
-    if not texts:
-        return []
-    limit = model.config.text_config.max_position_embeddings
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def _embed_texts(
+    model: PreTrainedModel, tokenizer: Any, texts: list[str], config: ZeroShotConfig, measuring: bool
+) -> Tensor:
+    """Some at a time, since a tokenizer's output takes many times the memory of an embedding."""
+    limit, size = model.config.text_config.max_position_embeddings, config.batch_size * _BATCHES_SORTED_TOGETHER
     padding = False if models.TEXT_TOWERS[model.config.model_type].causal else "max_length"
-    if long := sum(len(row) > limit for row in tokenizer(texts, truncation=True, max_length=limit + 1).input_ids):
+    embeddings, long = torch.zeros(0), 0
+    for start in range(0, len(texts), size):
+        some = [config.template.replace("{}", text) for text in texts[start : start + size]]
+        long += sum(len(row) > limit for row in tokenizer(some, truncation=True, max_length=limit + 1).input_ids)
+        token_ids = tokenizer(some, truncation=True, max_length=limit, padding=padding).input_ids
+        found = batches.texts(model, token_ids, config.batch_size, measuring)
+        embeddings = embeddings if start else found.new_empty(len(texts), found.shape[1])
+        embeddings[start : start + size] = found
+    if long:
         warn(f"{long} text(s) are longer than the model's {limit} tokens, and were cut.")
-    return tokenizer(texts, truncation=True, max_length=limit, padding=padding).input_ids
+    return embeddings
 
 
 def _pixels(processor: Any, sources: list[str], depth: int, read: list[str]) -> Iterator[dict[str, Tensor]]:

@@ -1,7 +1,6 @@
 """Checkpoints and results that appear whole or not at all."""
 
 import contextlib
-import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator
@@ -11,12 +10,11 @@ from typing import Any
 from torch import Tensor
 
 from ..errors import OptimumExtError, warn
-from ..io import files
+from ..io import files, folders
 from ..parallel import group
 
 FORMAT_VERSION = 1
 _PROGRESS = "progress.json"
-_INDEXES = ("model_index.json", "adapter_config.json")  # a result loads only once it has this, so it comes last
 
 
 def _step(checkpoint: Path) -> int:
@@ -52,10 +50,11 @@ def find(output: Path, name: str | None) -> tuple[Path | None, dict[str, Any]]:
 
 
 def check_same_run(checkpoint: Path, progress: dict[str, Any], run: dict[str, Any]) -> None:
-    """An entry of `run` that an older checkpoint lacks cannot be checked."""
+    if unknown := [name for name in run if name not in progress]:
+        warn(f"{checkpoint} does not record its {', '.join(unknown)}. They are taken to be the same.")
     for name, now in run.items():
         if (then := progress.get(name, now)) != now:
-            change = "is another now" if isinstance(now, dict) else f"was {then}, not {now}"
+            change = "changed" if isinstance(now, dict) else f"was {then}, not {now}"
             raise OptimumExtError(f"Cannot resume {checkpoint}: its {name} {change}.")
 
 
@@ -70,34 +69,12 @@ def check_finite(weights: Iterable[Tensor], step: int) -> None:
         raise OptimumExtError(f"The weights are not finite at step {step}, and were not saved. Lower --learning_rate.")
 
 
-@contextlib.contextmanager
-def claiming(output: Path) -> Iterator[None]:
-    """Keep other runs out of the folder. If one is there already, every rank raises."""
-    with contextlib.ExitStack() as stack:
-        refusal = None
-        try:
-            if group.rank() == 0:
-                stack.enter_context(files.exclusive(output))
-        except OptimumExtError as error:
-            refusal = error
-        if refusal := group.gather(refusal)[0]:
-            raise refusal
-        yield
-
-
 def _discard(path: Path) -> None:
     """Renamed first, so that a kill leaves no half of it under its name."""
     hidden = path.with_name(".discarded")
     shutil.rmtree(hidden, ignore_errors=True)
     path.rename(hidden)
     shutil.rmtree(hidden)
-
-
-def _flush(folder: Path) -> None:
-    for path in folder.rglob("*"):
-        if path.is_file():
-            with open(path, "rb") as file:
-                os.fsync(file.fileno())
 
 
 @contextlib.contextmanager
@@ -108,29 +85,15 @@ def saving(output: Path, progress: dict[str, Any], limit: int | None) -> Iterato
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir()
     group.barrier()
-    yield scratch
+    with folders.filling(scratch):
+        yield scratch
     group.barrier()
     if group.rank() == 0:
         files.write_json(scratch / _PROGRESS, {"format_version": FORMAT_VERSION, **progress})
-        _flush(scratch)
+        folders.flush(scratch)
         if final.exists():
             _discard(final)
         scratch.rename(final)
         kept = existing(output)
         for old in kept[: kept.index(final) + 1][:-limit] if limit else ():
             _discard(old)
-
-
-@contextlib.contextmanager
-def publishing(output: Path) -> Iterator[Path]:
-    """Yields a folder whose entries then take their places in `output`. Any that were there are set aside."""
-    scratch = output / ".partial-result"
-    shutil.rmtree(scratch, ignore_errors=True)
-    scratch.mkdir()
-    yield scratch
-    _flush(scratch)
-    entries = sorted(scratch.iterdir(), key=lambda path: path.name in _INDEXES)
-    files.set_aside(output, [path.name for path in reversed(entries)])
-    for path in entries:
-        path.rename(output / path.name)
-    scratch.rmdir()

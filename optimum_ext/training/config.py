@@ -87,5 +87,8 @@ class TrainingConfig:
     adjust_throughput: bool
     profiling_warmup_steps: int
     profiling_steps: int
+    push_to_hub: bool
+    hub_model_id: str | None
+    hub_token: str | None
     device: str
     no_flash_attention: bool

@@ -1,22 +1,22 @@
 """Which images there are to train on, and their captions."""
 
-import csv
 import functools
-import io
-import json
+import os
 import unicodedata
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import OptimumExtError, require
-from ..io import files, loading
-from ..io.images import expand_folders, read_image
+from ..errors import OptimumExtError, require, warn
+from ..io import files, loading, tables
+from ..io.downloads import is_url
+from ..io.image_folders import expand_folders, files_in
+from ..io.images import read_image, shown
 from .config import TrainingConfig
 
-_TABLES = ("metadata.jsonl", "metadata.csv")
-_FILE_COLUMN = "file_name"
+_TABLES = ("metadata.jsonl", "metadata.csv", "metadata.tsv")
+_FILE_COLUMNS = ("file_name", "image_file", "image", "images", "image_path")  # all but the first are a job's
 _USUAL_CAPTION_COLUMNS = ("text", "caption", "prompt")
 
 
@@ -39,7 +39,7 @@ def from_folder(folder: str, caption: str | None = None, column: str | None = No
     images = list(map(Path, expand_folders([folder])))
     if caption is not None:
         return [_sample(path, caption) for path in images]
-    notes = [path for path in sorted(Path(folder).rglob("*")) if path.suffix.lower() in (".txt", ".csv", ".jsonl")]
+    notes = [path for path in files_in(Path(folder)) if path.suffix.lower() in (".txt", ".csv", ".tsv", ".jsonl")]
     exact = {str(path.with_suffix("")): path for path in notes if path.suffix.lower() == ".txt"}
     beside = {_folded(name): path for name, path in exact.items()} | exact
     listed = _listed([path for path in notes if path.name.lower() in _TABLES], images, column or "text")
@@ -49,29 +49,55 @@ def from_folder(folder: str, caption: str | None = None, column: str | None = No
         note = next((beside[name] for name in (*names, *map(_folded, names)) if name in beside), None)
         text = listed.get(path) or (note and files.read_text(note, "caption file").strip())
         if not text:
-            raise OptimumExtError(f"{path} has no caption. Add {path.stem}.txt, or a row in {' or '.join(_TABLES)}.")
+            raise OptimumExtError(
+                f"{path} has no caption. Add {path.stem}.txt, or a row in metadata.jsonl or metadata.csv."
+            )
         samples.append(_sample(path, text))
     return samples
 
 
-def _listed(tables: list[Path], images: list[Path], column: str) -> dict[Path, str]:
+def from_table(table: Path, caption: str | None, column: str | None) -> list[Sample]:
+    """The images that a table lists, such as the output of a captioning job."""
+    samples = []
+    for where, name, text in _entries(table, column or "text"):
+        beside = table.parent / name.replace("\\", "/")
+        is_elsewhere = is_url(name) or (os.path.exists(name) and not beside.exists())  # as version 1 of a job wrote it
+        if not (caption or text):
+            raise OptimumExtError(f"{where} has no caption.")
+        source = name if is_elsewhere else str(beside)
+        samples.append(Sample(shown(source), functools.partial(read_image, source), caption or text))
+    return samples
+
+
+def _entries(table: Path, column: str) -> Iterator[tuple[str, str, str]]:
+    """For each row: where it is, its image's name, and its caption."""
+    failed = 0
+    for line in tables.read_sound(table, "caption table", _FILE_COLUMNS):
+        where, row = f"Line {line.number} of {table}", {tables.plain(key): one for key, one in line.fields.items()}
+        is_a_jobs = "tokens" in row or "formatversion" in row
+        if is_a_jobs and (row.get("error") or (column == "text" and not row.get("answer"))):
+            failed += 1
+            continue
+        usual = ("answer",) if is_a_jobs else _USUAL_CAPTION_COLUMNS  # a job's prompt is its question
+        key = next((one for one in (usual if column == "text" else [tables.plain(column)]) if one in row), None)
+        names = next(filter(None, (tables.items(row.get(tables.plain(one))) for one in _FILE_COLUMNS)), [])
+        if key is None or len(names) != 1 or not isinstance(names[0], str):
+            raise OptimumExtError(f"{where} needs one {_FILE_COLUMNS[0]!r} and {column!r}. See --caption_column.")
+        yield where, names[0].strip().replace("\0", ""), _text(row[key])
+    if failed:
+        warn(f"{failed} row(s) of {table} failed or got no answer in the job that wrote it, and are left out.")
+
+
+def _listed(metadata: list[Path], images: list[Path], column: str) -> dict[Path, str]:
     exact = {path.resolve(): path for path in images}
     any_case = {_folded(str(path)): original for path, original in exact.items()}
     captions: dict[Path, str] = {}
-    for table in tables:
-        for line, row in (_csv_rows if table.suffix.lower() == ".csv" else _json_rows)(table):
-            where = f"Line {line} of {table}"
-            row = {_plain(key): value for key, value in row.items()}
-            choices = _USUAL_CAPTION_COLUMNS if column == "text" else [_plain(column)]
-            key = next((choice for choice in choices if choice in row), None)
-            if key is None or not isinstance(row.get(_plain(_FILE_COLUMN)), str):
-                raise OptimumExtError(f"{where} needs {_FILE_COLUMN!r} and {column!r}. See --caption_column.")
-            name = row[_plain(_FILE_COLUMN)].strip()
-            path = (table.parent / name.replace("\\", "/").replace("\0", "")).resolve()
+    for table in metadata:
+        for where, name, text in _entries(table, column):
+            path = (table.parent / name.replace("\\", "/")).resolve()
             image = exact.get(path) or any_case.get(_folded(str(path)))
             if image is None:
                 raise OptimumExtError(f"{where} names {name!r}, which is not an image in that folder.")
-            text = _text(row[key])
             if text and captions.setdefault(image, text) != text:
                 raise OptimumExtError(f"{where} gives {name!r} a second, different caption.")
     return captions
@@ -82,47 +108,10 @@ def _folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).lower()
 
 
-def _plain(key: str) -> str:
-    return "".join(filter(str.isalnum, key)).lower()
-
-
 def _text(value: Any) -> str:
     """Of several captions, the first. pandas writes a missing one as NaN."""
     value = next(iter(value), "") if isinstance(value, list) else value
     return "" if value is None or value != value else str(value).strip()
-
-
-def _json_rows(table: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    with files.open_text(table, "caption table") as file:
-        for number, line in enumerate(file, 1):
-            if line.strip():
-                try:
-                    yield number, {**json.loads(line)}
-                except (ValueError, TypeError, RecursionError) as error:
-                    raise OptimumExtError(f"Line {number} of {table} is not a JSON object: {error}.") from error
-
-
-def _csv_rows(table: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """The header is the first line that names the file column, and it shows the delimiter."""
-    with files.open_text(table, "caption table") as file:
-        for skipped, line in enumerate(file, 1):  # noqa: B007
-            splits = {
-                mark: next(csv.reader(io.StringIO(line), delimiter=mark, skipinitialspace=True), []) for mark in ",;\t|"
-            }
-            delimiter = next((m for m, cells in splits.items() if _plain(_FILE_COLUMN) in map(_plain, cells)), None)
-            if delimiter:
-                break
-        else:
-            raise OptimumExtError(f"{table} has no header with a {_FILE_COLUMN!r} column.")
-        header, rows = splits[delimiter], csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
-        try:
-            for cells in rows:
-                if any(cell.strip() for cell in cells[len(header) :]):
-                    raise csv.Error(f"it has more cells than the header; put a caption with {delimiter!r} in quotes")
-                if any(cell.strip() for cell in cells) and cells != header:
-                    yield skipped + rows.line_num, dict(zip(header, [*cells, *[""] * len(header)], strict=False))
-        except csv.Error as error:
-            raise OptimumExtError(f"Line {skipped + rows.line_num} of {table} cannot be read: {error}.") from error
 
 
 def from_hub(config: TrainingConfig, caption: str | None) -> list[Sample]:
@@ -167,7 +156,10 @@ def instances(config: TrainingConfig) -> list[Sample]:
     for flag, place in generated.items():
         if folder and place and Path(place).resolve().is_relative_to(Path(folder).resolve()):
             raise OptimumExtError(f"Images saved in {place} would be trained on. Put {flag} outside {folder}.")
-    samples = from_folder(folder, caption, config.caption_column) if folder else from_hub(config, caption)
+    if folder and Path(folder).is_file():
+        samples = from_table(Path(folder), caption, config.caption_column)
+    else:
+        samples = from_folder(folder, caption, config.caption_column) if folder else from_hub(config, caption)
     if not samples:
-        raise OptimumExtError(f"{config.dataset_name} has no rows.")
+        raise OptimumExtError(f"{folder or config.dataset_name} has no rows.")
     return samples[: config.max_train_samples] * config.repeats

@@ -13,10 +13,11 @@ from tqdm import tqdm
 
 from .. import backends, models, patches
 from ..errors import OptimumExtError, require
-from ..io import files, loading, profiling
-from ..io.images import images_in
+from ..io import files, fingerprint, folders, hub, loading, profiling
+from ..io.image_folders import images_in
 from ..options import PatchOptions
 from ..parallel import group
+from ..quantization import identity
 from . import checkpoints, data
 from .config import TrainingConfig
 from .recipe import Recipe
@@ -32,34 +33,31 @@ def train(kind: type[Recipe], config: TrainingConfig) -> None:
     backend, output = backends.of(device), files.make_folder(config.output_dir)
     if config.mixed_precision == "fp16" and not backend.trains_in_fp16:
         raise OptimumExtError(f"--mixed_precision fp16 is not supported on {backend.name}. Use bf16.")
-    if config.report_to == "tensorboard":
-        require("tensorboard", "train")
+    if config.report_to != "none":
+        require(config.report_to, "wandb" if config.report_to == "wandb" else "train")
     group.join(device)
+    with group.claiming(output):
+        _train(kind, config, device, output)
+
+
+def _train(kind: type[Recipe], config: TrainingConfig, device: torch.device, output: Path) -> None:
+    backend = backends.of(device)
     checkpoint, progress = checkpoints.find(output, config.resume_from_checkpoint)
     seed = group.gather(progress.get("seed", secrets.randbits(32)) if config.seed is None else config.seed)[0]
     instances = data.instances(config)
     check_images(instances)
 
-    recipe = _recipe(kind, config, device)
+    recipe, base_model = _recipe(kind, config, device)
     classes = _class_samples(recipe, seed) if config.with_prior_preservation else []
     stream = Stream(recipe, Store(Path(config.cache_dir or output) / "encoded"), instances, classes, seed)
-    run = {
-        "seed": seed,
-        "samples a step": stream.per_step,
-        "samples an epoch": stream.length,
-        "use_ema": config.use_ema,
-    }
-    run |= {"rank": config.rank, "lora_layers": config.lora_layers, "train_text_encoder": config.train_text_encoder}
-    run |= {
-        "lora_alpha": config.lora_alpha or config.rank,
-        "ZeRO ranks": group.size() if group.under_deepspeed() else None,
-    }
-    for name in run if checkpoint else ():
-        if progress.get(name) != run[name]:
-            raise OptimumExtError(f"Cannot resume {checkpoint}: its {name} was {progress.get(name)}, not {run[name]}.")
+    run = _identity(stream, base_model)
+    if checkpoint:
+        checkpoints.check_same_run(checkpoint, progress, run)
     start, total = progress.get("step", 0), config.max_train_steps or config.num_train_epochs * stream.steps_per_epoch
     if start > total:
         raise OptimumExtError(f"{checkpoint} is past this run's last step, {total}. Raise --max_train_steps.")
+    pushes = config.push_to_hub and group.rank() == 0
+    repository = hub.Repository(config.hub_model_id or output.resolve().name, config.hub_token) if pushes else None
     stream.encode_all()
 
     with accelerator_for(config, device, on_host=not backend.accelerator) as accelerator:
@@ -75,13 +73,33 @@ def train(kind: type[Recipe], config: TrainingConfig) -> None:
         metrics = _run_steps(trainer, range(start, total), run)
         checkpoints.check_finite(trainer.weights, total)
         if group.rank() == 0:
-            with trainer.best_weights(), checkpoints.publishing(output) as scratch:
+            with trainer.best_weights(), folders.publishing(output) as scratch:
                 _save_result(recipe, scratch)
-            if start < total:
-                files.write_json(output / "speed_metrics.json", {"format_version": METRICS_VERSION, **metrics})
+                saved = [path.relative_to(scratch).as_posix() for path in sorted(scratch.rglob("*")) if path.is_file()]
+                if start < total:
+                    files.write_json(scratch / "speed_metrics.json", {"format_version": METRICS_VERSION, **metrics})
             print(f"saved to {output}; {metrics['train_samples_per_second']:.3g} samples/s")
         _validate(trainer, total)
         group.barrier()
+    if repository:
+        repository.push(output, saved)
+
+
+def _identity(stream: Stream, base_model: str) -> dict[str, Any]:
+    """What a checkpoint must agree with to be resumed."""
+    config, samples = stream.config, [sample for own in stream.sets for sample in own]
+    return {
+        "seed": stream.seed,
+        "samples a step": stream.per_step,
+        "samples an epoch": stream.length,
+        **{name: getattr(config, name) for name in ("use_ema", "rank", "lora_layers", "train_text_encoder")},
+        "lora_alpha": config.lora_alpha or config.rank,
+        "ZeRO ranks": group.size() if group.under_deepspeed() else None,
+        "base model": checkpoints.content(base_model),
+        "prompt or captions": checkpoints.content(fingerprint.of_values([sample.caption for sample in samples])),
+        "images": checkpoints.content(fingerprint.of_values([sample.digest for sample in samples])),
+        "prediction type": stream.recipe.schedule.config.get("prediction_type"),
+    }
 
 
 def _load(kind: type[Recipe], config: TrainingConfig, dtype: Any = None, **parts: Any) -> Any:
@@ -98,8 +116,12 @@ def _load(kind: type[Recipe], config: TrainingConfig, dtype: Any = None, **parts
     )
 
 
-def _recipe(kind: type[Recipe], config: TrainingConfig, device: torch.device) -> Recipe:
+def _recipe(kind: type[Recipe], config: TrainingConfig, device: torch.device) -> tuple[Recipe, str]:
+    """And a digest of the base model's weights."""
     pipe = _load(kind, config, torch.float32)
+    base_model = fingerprint.of_values(
+        [identity.describe(part)["weights"] for _, part in sorted(patches.components(pipe).items())]
+    )
     side, multiple = min(config.resolution, config.crop_resolution or config.resolution), max(8, pipe.vae_scale_factor)
     if side % multiple:
         raise OptimumExtError(f"The resolution must be a multiple of {multiple}, not {side}.")
@@ -109,7 +131,7 @@ def _recipe(kind: type[Recipe], config: TrainingConfig, device: torch.device) ->
         pipe.scheduler = getattr(diffusers, config.scheduler).from_config(saved, prediction_type=saved.prediction_type)
     patches.patch(pipe, PatchOptions(not config.no_flash_attention, flash_attention_recompute=True), models.RULES)
     recipe.place_models()
-    return recipe
+    return recipe, base_model
 
 
 def _class_samples(recipe: Recipe, seed: int) -> list[data.Sample]:
@@ -183,9 +205,13 @@ def _validate(trainer: Trainer, step: int) -> None:
     with trainer.best_weights():
         generated = [recipe.generate(config.validation_prompt, [seed])[0] for seed in seeds]
     folder = Path(config.image_save_dir or Path(config.output_dir, "validation"))
-    for number, image in enumerate(generated, 1):
-        with files.replacing(folder / f"step_{step}_image_{number}.png") as scratch:
+    names = [f"step_{step}_image_{number}.png" for number in range(1, len(generated) + 1)]
+    folders.set_aside(folder, names)
+    for name, image in zip(names, generated, strict=True):
+        with files.replacing(folder / name) as scratch:
             image.save(scratch)
+    if config.report_to == "wandb":
+        trainer.accelerator.get_tracker("wandb").log_images({"validation": generated}, step)
     if config.report_to == "tensorboard":
         trainer.accelerator.get_tracker("tensorboard").log_images(
             {"validation": np.array(generated)}, step, dataformats="NHWC"

@@ -36,6 +36,8 @@ class Recipe:
         self.text_encoders = [getattr(pipe, name) for name in self.text_encoder_names]
         self.trained = [self.denoiser, *(self.text_encoders if config.train_text_encoder else [])]
         self.idle = [model for model in (self.vae, *self.text_encoders) if model not in self.trained]
+        if any(self.vae.config.get(name) is not None for name in ("latents_mean", "latents_std")):
+            raise OptimumExtError("This VAE has per-channel latent statistics, which training does not apply.")
         self.schedule = self.training_schedule()
         pipe.set_progress_bar_config(disable=True)
         record.override(self.vae, "decode", _decode_in_fp32)

@@ -19,6 +19,11 @@ class Sdxl(Recipe):
 
     def training_schedule(self) -> Any:
         scheduler = self.pipe.scheduler
+        if "beta_schedule" not in scheduler.config or "sigma_data" in scheduler.config:
+            name = type(scheduler).__name__
+            raise OptimumExtError(
+                f"This checkpoint's {name} stands for another objective than DDPM's, which is trained here."
+            )
         kind = self.config.prediction_type or scheduler.config.prediction_type
         if kind not in ("epsilon", "v_prediction"):
             raise OptimumExtError(f"The prediction type {kind} is not supported. See --prediction_type.")

@@ -156,3 +156,16 @@ def test_flags_of_other_families_are_refused_by_name(flag, capsys):
     with pytest.raises(SystemExit):
         main(["text-to-image", flag])
     assert f"{flag} is not supported" in capsys.readouterr().err
+
+
+def test_earlier_images_are_set_aside_and_blanked_ones_are_marked(pipeline_folder, tmp_path, capsys, monkeypatch):
+    first = [image.copy() for image in drawn(pipeline_folder("sd"), tmp_path, "--prompts", "a", "b", "c")]
+    (tmp_path / "notes.txt").write_text("mine")
+    flagging = lambda self, image, *_: (image, [False, True])  # noqa: E731
+    monkeypatch.setattr(D.StableDiffusionPipeline, "run_safety_checker", flagging)
+    with pytest.warns(UserWarning, match="blanked 1 image"):
+        drawn(pipeline_folder("sd"), tmp_path, "--prompts", "d", "e", "--batch_size", 2)
+    assert json.loads((tmp_path / "results.json").read_text())["blanked"] == ["image_2.png"]
+    assert f"Moved 4 earlier result(s) to {tmp_path / 'earlier-1'}" in capsys.readouterr().out
+    assert all(alike(image, Image.open(tmp_path / f"earlier-1/image_{n}.png")) for n, image in enumerate(first, 1))
+    assert (tmp_path / "notes.txt").exists() and not (tmp_path / "image_3.png").exists()

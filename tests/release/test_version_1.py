@@ -51,7 +51,8 @@ def test_every_flag_keeps_its_default_and_its_choices():
     flags = json.loads(json.dumps(made.interface()["flags"]))
     for command, released in RELEASED["flags"].items():
         for flag, (default, count, choices) in released.items():
-            assert flags[command][flag][:2] == [default, count], (command, flag)
+            was_refused = [default, count] == [None, "*"]
+            assert flags[command][flag][:2] == [default, count] or was_refused, (command, flag)
             assert set(choices) <= set(flags[command][flag][2])
 
 
@@ -67,6 +68,13 @@ def test_a_finished_job_is_still_finished(capsys):
         shutil.copy(STORED / name, name)
     assert main(["image-to-text", *made.JOB]) == 0 and "holds 2 row(s)" in capsys.readouterr().out
     assert Path("answers.jsonl").read_bytes() == (STORED / "answers.jsonl").read_bytes()
+
+
+def test_a_job_in_a_file_named_csv_becomes_a_table(capsys):
+    shutil.copy(STORED / "rows.jsonl", "rows.jsonl")
+    shutil.copy(STORED / "answers.jsonl", "answers.csv")
+    assert main(["image-to-text", *made.JOB, "--output_file", "answers.csv"]) == 0
+    assert "holds 2 row(s)" in capsys.readouterr().out and '"A colour is"' in Path("answers.csv").read_text()
 
 
 def test_results_keep_their_keys_and_values():

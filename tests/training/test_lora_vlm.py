@@ -17,7 +17,7 @@ from targets import ROOT, python, spawn
 import optimum_ext
 from optimum_ext.cli import main, train
 from optimum_ext.doctor.samples import error
-from optimum_ext.io import files
+from optimum_ext.io import folders
 from optimum_ext.io.images import SAMPLE_IMAGE
 from optimum_ext.tasks import lora_vlm
 from optimum_ext.tasks import vlms as loading
@@ -256,7 +256,7 @@ def test_a_killed_run_resumes_to_the_same_weights_and_only_as_itself(flags, data
     other = write(tmp_path / "other.jsonl", [*ROWS[:3], {**ROWS[3], "answer": "no"}])
     for change, named in ((["--train_file", other], "data"), (["--lora_rank", 4], "lora_rank")):
         assert run([*words, *map(str, change)]) == 1 and f"its {named} " in capsys.readouterr().err
-    with files.exclusive(tmp_path / "out"):
+    with folders.exclusive(tmp_path / "out"):
         assert run(words) == 1 and "Another run is writing" in capsys.readouterr().err
     assert run([*words, "--train_file", str(data.rename(tmp_path / "moved.jsonl"))]) == 0
     assert error(adapter(tmp_path / "out"), adapter(tmp_path / "whole")) < 1e-6

@@ -1,8 +1,12 @@
 """The three training commands."""
 
+import base64
+import http.server
 import json
 import os
+import shutil
 import signal
+import threading
 
 import checkpoints
 import diffusers as D
@@ -16,6 +20,7 @@ from targets import ROOT, python, spawn
 from optimum_ext.cli import main, train
 from optimum_ext.doctor import samples
 from optimum_ext.doctor.samples import error
+from optimum_ext.io import folders
 from optimum_ext.training import loop, recipe, sana, sdxl, store, trainer
 
 COLOURS = {
@@ -106,7 +111,7 @@ def script(words):
 )
 def test_one_step_equals_the_published_objective(kind, extra, flags, device, fused_calls):
     args = train.parse(flags(kind, *extra, "--center_crop"))
-    ours = loop._recipe(sana.Sana if "sana" in kind else sdxl.Sdxl, args, torch.device(device))
+    ours, _ = loop._recipe(sana.Sana if "sana" in kind else sdxl.Sdxl, args, torch.device(device))
     stock = getattr(checkpoints, kind.removeprefix("lora-"))()
     side = args.resolution
     image = Image.effect_mandelbrot((side, side), (-2, -1, 1, 1), 50).convert("RGB")
@@ -396,3 +401,76 @@ def test_a_run_that_would_spoil_another_is_refused(flags, images, tmp_path, caps
         assert main(["train", *flags("lora-sdxl", *resume, *extra)]) == 1 and cause in capsys.readouterr().err
     run(flags("lora-sdxl", *resume))
     assert (tmp_path / "out" / "speed_metrics.json").read_text() == metrics
+
+
+def test_resuming_notices_what_has_changed_and_not_what_has_moved(flags, images, pipeline_folder, tmp_path, capsys):
+    first = run(flags("lora-sdxl", "--checkpointing_steps", 2))
+    other, base = checkpoints.sdxl(), shutil.copytree(pipeline_folder("sdxl"), tmp_path / "base")
+    samples.randomized(other.unet, seed=5)
+    other.save_pretrained(tmp_path / "other")
+    resume = flags("lora-sdxl", "--resume_from_checkpoint", "latest")
+    for change, named in (
+        (["--pretrained_model_name_or_path", tmp_path / "other"], "base model"),
+        (["--instance_prompt", "y"], "prompt"),
+    ):
+        assert main(["train", *resume, *map(str, change)]) == 1 and f"its {named}" in capsys.readouterr().err
+    with folders.exclusive(tmp_path / "out"):
+        assert main(["train", *resume]) == 1 and "Another run" in capsys.readouterr().err
+    moved = ["--pretrained_model_name_or_path", base, "--instance_data_dir", images.rename(tmp_path / "moved")]
+    assert error(run([*resume, *map(str, moved)]), first) < 1e-6
+    assert result(tmp_path / "out" / "earlier-1").equal(first) and "Moved 2 earlier" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("cause", ["EDMEulerScheduler", "latent statistics"])
+def test_a_checkpoint_with_another_objective_is_refused(cause, flags, tmp_path, capsys):
+    pipe = checkpoints.sdxl()
+    if cause.startswith("EDM"):
+        pipe.scheduler = D.EDMEulerScheduler()
+    else:
+        pipe.vae.register_to_config(latents_mean=[0.1] * 4, latents_std=[2.0] * 4)
+    pipe.save_pretrained(tmp_path / "base")
+    assert main(["train", *flags("lora-sdxl", "--pretrained_model_name_or_path", tmp_path / "base")]) == 1
+    assert cause in capsys.readouterr().err
+
+
+@pytest.fixture
+def hub():
+    """A stand-in that keeps the files that are committed to it."""
+    committed = {}
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            body, home = self.rfile.read(int(self.headers["Content-Length"])), f"http://{self.headers['Host']}/me/lora"
+            reply = {"url": home, "commitUrl": f"{home}/commit/0", "commitOid": "0"}
+            if "/preupload/" in self.path:
+                names = [file["path"] for file in json.loads(body)["files"]]
+                reply = {"files": [{"path": name, "uploadMode": "regular", "shouldIgnore": False} for name in names]}
+            elif "/commit/" in self.path:
+                entries = [json.loads(line) for line in body.splitlines()]
+                committed.update(
+                    {one["value"]["path"]: one["value"]["content"] for one in entries if one["key"] == "file"}
+                )
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps(reply).encode())
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
+        threading.Thread(target=running.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{running.server_port}", committed
+        running.shutdown()
+
+
+def test_the_flags_of_diffusers_readme(flags, hub, tmp_path):
+    words = flags("lora-sdxl", "--caption_column", "text", "--validation_prompt", "x", "--num_validation_images", 1)[1:]
+    del words[words.index("--instance_prompt") : words.index("--instance_prompt") + 2]
+    words += "--dataloader_num_workers 2 --report_to wandb --enable_xformers_memory_efficient_attention".split()  # noqa: SIM905
+    words += ["--use_8bit_adam", "--push_to_hub", "--hub_model_id", "me/lora", "--hub_token", "x"]
+    offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_DIR": tmp_path, "HOME": tmp_path}
+    script = ROOT / "examples" / "training" / f"{SCRIPTS['lora-sdxl']}.py"
+    done = python(script, *words, HF_ENDPOINT=hub[0], HF_HUB_DISABLE_TELEMETRY=1, **offline)
+    saved = (tmp_path / "out" / "pytorch_lora_weights.safetensors").read_bytes()
+    assert hub[1] == {"pytorch_lora_weights.safetensors": base64.b64encode(saved).decode()}
+    assert list(tmp_path.glob("wandb/offline-run-*/files/media/images/validation*"))
+    assert not [
+        line for line in done.stderr.lower().splitlines() if "deprecat" in line and "enum" not in line
+    ]  # torchao's

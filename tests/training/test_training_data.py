@@ -49,7 +49,7 @@ def test_captions(notes, encoding, folder):
         ("metadata.csv", "file_name,text\na.png,x, y\n", "Line 2 .* more cells"),
         ("metadata.csv", "file_name,text\nc.png,x\n", r"Line 2 .* 'c\.png'"),
         ("metadata.csv", "file_name,text\na.png,x\na.png,y\n", "Line 3 .* second"),
-        ("metadata.csv", "image,text\n", "no header"),
+        ("metadata.csv", "photo,text\n", "no header"),
         ("metadata.jsonl", '{"file_name": "a.png", "label": "x"}', "Line 1 .* 'text'"),
         ("metadata.jsonl", '{"file_name": "a.png", "text": NaN}', r"a\.png has no caption"),
         ("metadata.jsonl", "\n[1]", "Line 2 .* not a JSON object"),

@@ -1,122 +1,176 @@
 """`image-to-text --output_file`: answer any number of rows, and carry on after a kill."""
 
 import contextlib
-import copy
+import dataclasses
 import itertools
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import transformers
 from tqdm import tqdm
+from transformers import PreTrainedModel
 
 from ... import api, backends
 from ...errors import OptimumExtError
 from ...generation.many import generate_many
-from ...io import files, prefetch
-from ...io.images import SAMPLE_IMAGE, expand_folders, load_image
+from ...io import fingerprint, prefetch
+from ...io.image_folders import expand_folders
+from ...io.images import SAMPLE_IMAGE, load_image
+from ...io.prompting import Prompter
 from ...parallel import group
 from .. import image_to_text
+from ..asking import Asker, Settings
 from ..device import describe_device
 from ..image_to_text import ImageToTextConfig
-from . import job_files
-from .job_files import Answers, Row
+from . import identity, output, rows
+from .identity import Keys
+from .journal import Journal
+from .rows import Row
+
+Write = Callable[[Row, Keys, dict[str, Any]], None]
 
 
 def run(config: ImageToTextConfig) -> int:
     assert config.output_file is not None
-    options = config.optimize_options()
+    options, grammar, path = config.optimize_options(), config.read_grammar(), Path(config.output_file)
     sources = [] if config.input_file else expand_folders(config.image_path or [str(SAMPLE_IMAGE)])
-    next(job_files.rows(config.input_file, sources), None)  # an unreadable input is refused before any output is made
+    _look_over(config, sources)
     group.join(backends.choose(config.device))
-    settings = (config.prompt, config.max_new_tokens, config.processor_kwargs, config.do_sample, config.ignore_eos)
-    name = Path(config.model_name_or_path)
-    job = job_files.digest(str(name.resolve() if name.is_dir() else name), *settings, *filter(None, [config.lora_id]))
-    with contextlib.closing(Answers(Path(config.output_file), job)) as answers:
-        done = group.gather(answers.claim() if group.rank() == 0 else None)[0]
-        sharded = group.under_deepspeed()
+    job = identity.Job.of(config, grammar)
+    with contextlib.closing(Journal(group.from_first(lambda: output.journal_path(path)), job)) as journal:
+        keys, failed_before = group.from_first(lambda: _plan(journal, config, sources))
+        is_due = [failed is None or (failed and config.retry_failed) for failed in failed_before]
+        done = is_due.count(False)
 
-        def pending() -> Iterator[Row]:
-            rows = (row for row in job_files.rows(config.input_file, sources) if row.key not in done)
-            return rows if sharded else itertools.islice(rows, group.rank(), None, group.size())
+        def keyed_rows() -> Iterator[tuple[Row, Keys]]:
+            for row, own in itertools.zip_longest(rows.read(config.input_file, sources), keys):
+                if row is None or own is None or own.line != identity.line_hash(row):
+                    raise OptimumExtError(f"{config.input_file} has changed during the job. Run the command again.")
+                yield row, own
 
-        total = sum(1 for _ in pending())
-        if not any(group.gather(total)):
-            if group.rank() == 0:
-                print(f"Nothing is left to do: {config.output_file} holds {len(done)} row(s).")
+        counts: Counter[str] = Counter()
+        if any(is_due):
+            due = itertools.compress(keyed_rows(), is_due)
+            counts, summary = _work(config, options, grammar, due, sum(is_due), journal)
+        if group.rank() != 0:
             return 0
-        prompter = image_to_text.load_prompter(config)
-        model = image_to_text.optimized_model(config, tensor_parallel=sharded, **options)
-        transformers.set_seed(config.seed)
-        started = time.perf_counter()
-        with tqdm(total=total, unit="row", disable=group.rank() != 0) as bar:
-            counts = _answer(
-                model, prompter, pending(), config, answers if group.rank() == 0 or not sharded else None, bar
-            )
-        counts = counts if sharded else sum(group.gather(counts), Counter())
-    throughput = counts["tokens"] / (time.perf_counter() - started)
-    report = api.report(model)
-    if report.fp8 == "measuring":
-        api.finish_measurement(model)
-    if group.rank() != 0:
+        output.finish(journal, keyed_rows, path, has_new_answers=any(is_due))
+    if not any(is_due):
+        retry = f" {failed_before.count(True)} failed; --retry_failed runs those again." * any(failed_before)
+        print(f"Nothing is left to do: {path} holds {done} row(s).{retry}")
         return 0
-    if config.output_dir:
-        results = {
-            "throughput": throughput,
-            "output": config.output_file,
-            "format_version": image_to_text.RESULTS_VERSION,
-        }
-        files.write_json(f"{config.output_dir}/results.json", results)
-    print(f"{config.output_file}: {counts['answered']} answered, {counts['failed']} failed, {len(done)} done before")
-    print(f"\n{describe_device(report, backends.of(model.device))}\ntokens/s:      {throughput:.2f}")
+    if grammar:
+        image_to_text.warn_of_cut_json(counts["length"])
+    print(f"{path}: {counts['answered']} answered, {counts['failed']} failed, {done} done before\n\n{summary}")
     return int(not counts["answered"] and not done)
 
 
+def _look_over(config: ImageToTextConfig, sources: list[str]) -> None:
+    """An input that cannot be read is refused before any output is made."""
+    if next(rows.read(config.input_file, sources), None) is None:
+        raise OptimumExtError(f"The input file {config.input_file} has no rows.")
+    if config.input_file and Path(config.input_file).resolve() == Path(str(config.output_file)).resolve():
+        raise OptimumExtError("--output_file is the input file. Choose another.")
+
+
+def _plan(journal: Journal, config: ImageToTextConfig, sources: list[str]) -> tuple[list[Keys], list[bool | None]]:
+    """Each row's keys, and whether it failed before. None stands for a row that has no record."""
+    journal.claim()
+    entries, columns = journal.entries(), {}
+
+    def noting_columns() -> Iterator[Row]:
+        for row in rows.read(config.input_file, sources):
+            columns.update(dict.fromkeys(row.line.fields))
+            yield row
+
+    keys = identity.keys(noting_columns())
+    rows.warn_of_columns(list(columns))
+    return keys, [entry.failed if (entry := output.latest(entries, own)) else None for own in keys]
+
+
+def _work(
+    config: ImageToTextConfig,
+    options: dict[str, Any],
+    grammar: str | None,
+    due: Iterator[tuple[Row, Keys]],
+    total: int,
+    journal: Journal,
+) -> tuple[Counter[str], str]:
+    """Ranks share the model under DeepSpeed, and otherwise the rows. Returns all ranks' counts, and a summary."""
+    sharded, counts = group.under_deepspeed(), Counter[str]()
+    if not sharded:
+        due, total = itertools.islice(due, group.rank(), None, group.size()), -(-total // group.size())
+    prompter = image_to_text.load_prompter(config)
+    prompter.text(config.prompt, (config.prompt or "").count(prompter.image_token), config.system_prompt)  # fail once
+    model = image_to_text.optimized_model(config, tensor_parallel=sharded, **options)
+    started = time.perf_counter()
+    with tqdm(total=total, unit="row", disable=group.rank() != 0) as bar:
+
+        def write(row: Row, keys: Keys, outcome: dict[str, Any]) -> None:
+            if group.rank() == 0 or not sharded:
+                journal.add(journal.signed(output.record(row, outcome, Path(str(config.output_file))), keys.now))
+            counts.update(["failed"] if "error" in outcome else ["answered", outcome["finish_reason"]])
+            counts["tokens"] += outcome.get("tokens", 0)
+            bar.update()
+
+        _answer(model, prompter, Asker(model, prompter, grammar, config.do_sample), due, config, write)
+    shares = group.gather(counts)
+    counts = shares[0] if sharded else sum(shares, Counter())
+    throughput, report = counts["tokens"] / (time.perf_counter() - started), api.report(model)
+    if report.fp8 == "measuring":
+        api.finish_measurement(model)
+    if group.rank() == 0:
+        image_to_text.write_results(config, throughput, config.output_file)
+    return counts, f"{describe_device(report, backends.of(model.device))}\ntokens/s:      {throughput:.2f}"
+
+
+def _settings(config: ImageToTextConfig, row: Row, keys: Keys) -> Settings:
+    """A row's seed follows from its key, so that its answer depends on no other row, no kill and no rank."""
+    seed = int(fingerprint.of_values(config.seed, keys.now)[:15], 16)
+    return dataclasses.replace(config.settings, **{"seed": seed, **row.settings})
+
+
 def _answer(
-    model: Any, prompter: Any, rows: Iterator[Row], config: ImageToTextConfig, answers: Answers | None, bar: tqdm
-) -> Counter[str]:
-    counts: Counter[str] = Counter()
-    in_flight: dict[int, Row] = {}
-    numbers, local = itertools.count(), threading.local()
+    model: PreTrainedModel,
+    prompter: Prompter,
+    asker: Asker,
+    due: Iterator[tuple[Row, Keys]],
+    config: ImageToTextConfig,
+    write: Write,
+) -> None:
+    in_flight: dict[int, tuple[Row, Keys]] = {}
+    numbers, local, spare = itertools.count(), threading.local(), prompter.for_another_thread()
 
-    def prepare(row: Row) -> dict[str, Any]:
-        if row.fault:
-            raise OptimumExtError(row.fault)
-        if not hasattr(local, "prompter"):  # a tokenizer is not safe to share between threads
-            local.prompter = copy.deepcopy(prompter)
-        limit, prompt = (
-            row.fields.get("max_new_tokens") or config.max_new_tokens,
-            row.fields.get("prompt") or config.prompt,
+    def prepare(pair: tuple[Row, Keys]) -> dict[str, Any]:
+        row, settings = pair[0], _settings(config, *pair)
+        if row.line.fault:
+            raise OptimumExtError(row.line.fault)
+        if not hasattr(local, "prompter"):
+            local.prompter = spare.for_another_thread()
+        images = [list(map(load_image, row.images))]
+        inputs = local.prompter.encode(
+            [settings.prompt], images, settings.max_new_tokens, system=settings.system_prompt
         )
-        return {
-            **local.prompter.encode([prompt], [list(map(load_image, row.images))], limit),
-            "max_new_tokens": limit,
-        }
-
-    def write(row: Row, **outcome: Any) -> None:
-        if answers:
-            answers.add(row, **outcome)
-        counts.update({"failed" if "error" in outcome else "answered": 1, "tokens": outcome.get("tokens", 0)})
-        bar.update()
+        return inputs | asker.keywords(settings)
 
     def requests() -> Iterator[dict[str, Any]]:
-        for row, future in prefetch.ahead(prepare, rows, config.batch_size):
+        for pair, future in prefetch.ahead(prepare, due, config.batch_size):
             try:
                 inputs = future.result()
             except OptimumExtError as error:
-                write(row, error=str(error))
+                write(*pair, {"error": str(error)})
                 continue
-            in_flight[next(numbers)] = row
+            in_flight[next(numbers)] = pair
             yield inputs
 
     def refused(index: int, error: OptimumExtError) -> None:
-        write(in_flight.pop(index), error=str(error))
+        write(*in_flight.pop(index), {"error": str(error)})
 
-    for index, tokens in generate_many(
-        model, requests(), config.batch_size, image_to_text.generate_options(config), refused
-    ):
-        write(in_flight.pop(index), answer=prompter.decode(tokens).strip(), tokens=len(tokens))
-    return counts
+    options = image_to_text.generate_options(config)
+    for index, tokens in generate_many(model, requests(), config.batch_size, options, refused):
+        pair = in_flight.pop(index)
+        answer = asker.answer(tokens.tolist(), _settings(config, *pair))
+        write(*pair, {"answer": answer.text, "finish_reason": answer.finish_reason, "tokens": len(tokens)})

@@ -10,11 +10,12 @@ from PIL.Image import Image
 
 from ...errors import OptimumExtError, require, warn
 from ...io import loading, tables
-from ...io.images import decode_image, is_url, load_image
+from ...io.downloads import is_url
+from ...io.images import decode_image, load_image
 from ...io.prompting import Message, Prompter
 from .config import VlmTrainingConfig
 
-_IMAGES = ("image", "images", "image_path", "file_name")
+_IMAGES = ("image_file", "image", "images", "image_path", "file_name")
 _QUESTIONS = ("question", "query", "prompt")
 _ANSWERS = ("answer", "answers", "text", "caption")
 _ROLES = ("system", "user", "assistant")
@@ -43,7 +44,7 @@ class Source:
         images, question, answers = (
             next((row[name] for name in map(tables.plain, names) if name in row), None) for names in self.columns
         )
-        images = _as_list(images)
+        images = tables.items(images)
         if "messages" in row:
             messages = _messages(row["messages"], images, prompter)
             return Conversation(messages, list(map(self._image, images)), [_text_of(messages[-1])])

@@ -1,0 +1,75 @@
+"""Hooks for `generate` that hold an answer to a JSON schema, or end it at a text. Each serves one call."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from ..errors import InputError, require
+
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}  # no room to idle in
+
+
+def grammar_of(schema: dict[str, Any]) -> str:
+    """Refuses a schema that llguidance cannot hold an answer to."""
+    matcher = require("llguidance", "schema").LLMatcher
+    try:
+        grammar = matcher.grammar_from_json_schema(json.dumps(schema), defaults=_ONE_LINE)
+        fault = matcher.validate_grammar(grammar)
+    except ValueError as error:
+        fault = str(error)
+    if fault:
+        raise InputError(f"The JSON schema cannot be enforced: {fault}")
+    return grammar
+
+
+class Vocabulary:
+    """A tokenizer as llguidance needs it, which takes about a second to build."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, size: int, stop_tokens: list[int]) -> None:
+        self.size = size
+        try:
+            self.tokens = require("llguidance.hf", "schema").from_tokenizer(
+                tokenizer, max(size, len(tokenizer)), stop_tokens
+            )
+        except ValueError as error:
+            raise InputError(f"This model's tokenizer cannot follow a JSON schema: {error}") from error
+
+
+class FollowGrammar:
+    """A logits processor."""
+
+    def __init__(self, grammar: str, vocabulary: Vocabulary) -> None:
+        self.start = require("llguidance", "schema").LLMatcher(vocabulary.tokens, grammar, log_level=0)
+        self.rows: list[Any] = []
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        for row, token in zip(self.rows, input_ids[:, -1].tolist(), strict=False):
+            if not row.is_stopped():
+                row.consume_token(token)
+        self.rows = self.rows or [self.start.deep_copy() for _ in input_ids]
+        biases = [bytearray(row.compute_logit_bias()) for row in self.rows]
+        if faults := [row.get_error() for row in self.rows if row.is_error()]:
+            raise InputError(f"The answer could not be held to the JSON schema: {faults[0].splitlines()[0]}")
+        allowed = torch.stack([torch.frombuffer(bias, dtype=torch.uint8)[: scores.shape[1]] for bias in biases])
+        return scores.masked_fill(allowed.to(scores.device) == 0, -torch.inf)
+
+
+class StopAtText:
+    """A stopping criterion. Stock's reads the whole vocabulary for each new set of strings, which takes seconds."""
+
+    def __init__(self, stops: Sequence[str], tokenizer: PreTrainedTokenizerBase) -> None:
+        self.stops, self.tokenizer = stops, tokenizer
+        self.start: int | None = None
+
+    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
+        self.start = input_ids.shape[1] - 1 if self.start is None else self.start
+        answers = [self.tokenizer.decode(row, skip_special_tokens=True) for row in input_ids[:, self.start :].tolist()]
+        return torch.tensor([before_stop(text, self.stops) != text for text in answers], device=input_ids.device)
+
+
+def before_stop(text: str, stops: Sequence[str]) -> str:
+    return text[: min((text.index(stop) for stop in stops if stop in text), default=len(text))]

@@ -1,0 +1,100 @@
+"""A job's finished output: the input's rows in their order, each with its latest answer."""
+
+import filecmp
+import itertools
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ...errors import OptimumExtError, warn
+from ...io import files, fingerprint, folders, tables
+from ...io.downloads import is_url
+from .identity import Keys
+from .journal import RECORD_START, Entry, Journal, Record
+from .rows import IMAGE_COLUMNS, Row
+
+Rows = Callable[[], Iterator[tuple[Row, Keys]]]
+_OUTCOME = ("answer", "finish_reason", "tokens", "error")
+
+
+def journal_path(output: Path) -> Path:
+    """JSON Lines are their own journal. A table has one beside it."""
+    if not tables.is_spreadsheet(output):
+        return output
+    journal = output.with_name(f"{output.name}.journal.jsonl")
+    if output.exists() and output.stat().st_size and not journal.exists():
+        with open(output, "rb") as file:
+            if file.read(len(RECORD_START)) != RECORD_START:
+                raise OptimumExtError(
+                    f"{output} exists, and no job's {journal.name} is beside it. Choose another --output_file."
+                )
+        output.rename(journal)  # version 1 wrote JSON Lines under any name
+    return journal
+
+
+def latest(entries: dict[str, Entry], keys: Keys) -> Entry | None:
+    return entries.get(keys.now) or entries.get(keys.in_version_1)
+
+
+def record(row: Row, outcome: dict[str, Any], output: Path, as_written: bool = False) -> Record:
+    """`image_file` leads from the output's folder to the images, where their own names do not."""
+    paths = [one if is_url(one) else os.path.relpath(one, output.parent) for one in row.images]
+    found = {"row": row.line.number, **row.columns(as_written), **outcome}
+    pairs = zip(row.names, row.images, strict=True)
+    if any(not is_url(one) and os.path.abspath(output.parent / name) != os.path.abspath(one) for name, one in pairs):
+        found["image_file"] = paths[0] if len(paths) == 1 else paths
+    return found
+
+
+def finish(journal: Journal, rows: Rows, output: Path, has_new_answers: bool) -> None:
+    entries = journal.entries()
+
+    def answered(as_written: bool) -> Iterator[tuple[Record, Keys]]:
+        for row, keys in rows():
+            entry = latest(entries, keys)
+            assert entry is not None
+            stored = journal.read(entry)
+            yield record(row, {name: stored[name] for name in _OUTCOME if name in stored}, output, as_written), keys
+
+    if tables.is_spreadsheet(output):
+        _write_table(lambda: (one for one, _ in answered(True)), next(rows())[0].line.delimiter, output)
+        return
+    # Records of version 1 are left as they are until there is a reason to write.
+    is_current = all(
+        keys.now not in entries or journal.read(entries[keys.now]) == journal.signed(one, keys.now)
+        for one, keys in answered(False)
+    )
+    if has_new_answers or not is_current:
+        current = (journal.signed(one, keys.now) for one, keys in answered(False))
+        journal.replace(itertools.chain(current, _of_other_rows(journal, entries, rows)))
+
+
+def _of_other_rows(journal: Journal, entries: dict[str, Entry], rows: Rows) -> Iterator[Record]:
+    """Answers to rows that have left the input are kept. Those to a row that has been answered anew are not."""
+    labels, others = set(), dict(entries)
+    for row, keys in rows():
+        labels.add(_label(row.columns(as_written=False)))
+        others.pop(keys.now, None)
+        others.pop(keys.in_version_1, None)
+    kept = (one for one in map(journal.read, others.values()) if "error" not in one and _label(one) not in labels)
+    for count, one in enumerate(kept):
+        if not count:
+            warn(f"{journal.path} ends with answers to rows that are not in this input.")
+        yield one
+
+
+def _label(columns: Record) -> str:
+    return fingerprint.of_values(*map(columns.get, (*IMAGE_COLUMNS, "id", "prompt")))
+
+
+def _write_table(records: Callable[[], Iterator[Record]], delimiter: str | None, output: Path) -> None:
+    given = dict.fromkeys(name for one in records() for name in one if name not in ("row", *_OUTCOME))
+    if (
+        output.suffix.lower() != ".csv" or delimiter != ";"
+    ):  # a spreadsheet that saves with semicolons also opens with them
+        delimiter = tables.DELIMITERS[output.suffix.lower()]
+    with files.replacing(output) as scratch:
+        tables.write(scratch, [*given, *_OUTCOME], records(), delimiter)
+        if output.exists() and not filecmp.cmp(scratch, output, shallow=False):
+            folders.make_way_for(output)  # it may hold somebody's corrections
