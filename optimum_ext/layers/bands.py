@@ -12,27 +12,21 @@ from ..backends.base import additive
 from .attention import attend
 
 
-def _blocks(sequence: Tensor, size: int) -> Tensor:
-    """[L, ...] to [blocks, size, ...]."""
-    padding = (0, 0) * (sequence.ndim - 1) + (0, -len(sequence) % size)
-    return (F.pad(sequence, padding) if padding[-1] else sequence).unflatten(0, (-1, size))
-
-
-def _bands(blocks: Tensor) -> Tensor:
-    beyond = F.pad(blocks, (0, 0) * (blocks.ndim - 1) + (1, 1))
-    return torch.cat([beyond[:-2], blocks, beyond[2:]], 1)
+def _blocks(sequence: Tensor, size: int, margin: int = 0) -> Tensor:
+    """[L, ...] to [blocks, ..., size], each with `margin` more places on both sides."""
+    padding = (0, 0) * (sequence.ndim - 1) + (margin, -len(sequence) % size + margin)
+    return F.pad(sequence, padding).unfold(0, size + 2 * margin, size)
 
 
 def band_mask(segments: Tensor, longest: int, dtype: torch.dtype) -> Tensor:
     """`segments` gives each place the number of its segment, from 1. Padding has 0."""
-    blocks = _blocks(segments, longest)
-    return additive(blocks[:, None, :, None] == _bands(blocks)[:, None, None, :], dtype)
+    queries, keys = _blocks(segments, longest), _blocks(segments, longest, longest)
+    return additive(queries[:, None, :, None] == keys[:, None, None, :], dtype)
 
 
 def attend_in_bands(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tensor:
     """From [1, H, L, D] to [1, L, H * D], under a `band_mask`."""
-    length = q.shape[2]
-    q, k, v = (_blocks(states[0].transpose(0, 1), mask.shape[2]) for states in (q, k, v))
-    q, k, v = (states.transpose(1, 2) for states in (q, _bands(k), _bands(v)))
+    length, size = q.shape[2], mask.shape[2]
+    q, k, v = (_blocks(one[0].transpose(0, 1), size, margin).mT for one, margin in ((q, 0), (k, size), (v, size)))
     output, _ = attend(module, q, k, v, mask, scale=scale, plain_mask=True)
     return output.flatten(0, 1)[None, :length]

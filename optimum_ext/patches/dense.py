@@ -24,6 +24,14 @@ def convolution(self: nn.Conv2d, input: Tensor) -> Tensor:
     return self._conv_forward(input.to(wide), self.weight.to(wide), bias).to(input.dtype)
 
 
+def patch_convolution(self: nn.Conv3d, input: Tensor) -> Tensor:
+    """Over inputs of the kernel's own size it is a matrix product, which is several times quicker."""
+    is_plain = self.groups == 1 and self.padding == (0, 0, 0) and self.dilation == (1, 1, 1)
+    if not is_plain or input.shape[1:] != self.weight.shape[1:]:
+        return self._conv_forward(input, self.weight, self.bias)
+    return backends.of(input.device).linear(input.flatten(1), self.weight.flatten(1), self.bias)[..., None, None, None]
+
+
 class _Widening(torch.overrides.TorchFunctionMode):
     """Reaches the products inside the quantizer's and DeepSpeed's layers."""
 
@@ -45,7 +53,7 @@ def widened(self: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
 def apply(model: nn.Module, widen: bool) -> None:
     """`widen` says that the device has no units for the model's dtype."""
     for module in model.modules():
-        forward: Any = {nn.Linear: linear, nn.Conv2d: convolution}.get(type(module))
+        forward: Any = {nn.Linear: linear, nn.Conv2d: convolution, nn.Conv3d: patch_convolution}.get(type(module))
         if forward and "forward" not in vars(module) and type(module.weight) is nn.Parameter:
             override(module, "forward", forward)
         elif widen and type(module).__module__.startswith(_WRAPPERS) and hasattr(module, "weight"):
