@@ -55,7 +55,10 @@ _ENCODERS_TAKE_READY_MASKS = hasattr(masking_utils, "create_bidirectional_mask")
 
 def dtype_keyword(loader: Any, dtype: torch.dtype | str) -> dict[str, Any]:
     """The keyword that tells `loader.from_pretrained` which dtype to load."""
-    renamed = loader.__module__.startswith("transformers") and hasattr(PretrainedConfig(), "dtype")
+    if loader.__module__.startswith("transformers"):
+        renamed = hasattr(PretrainedConfig(), "dtype")
+    else:
+        renamed = hasattr(importlib.import_module("diffusers.utils.deprecation_utils"), "_resolve_dtype")
     return {"dtype" if renamed else "torch_dtype": dtype}
 
 
