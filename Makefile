@@ -6,11 +6,14 @@ SETUP := pyproject.toml scripts/make_venv.py $(wildcard constraints/*)
 OLDEST_TESTS := tests/models tests/generation tests/graphs/test_graphs.py tests/embedding tests/diffusion \
 	tests/parallel/test_tensor_parallel.py
 
-.PHONY: demo test test-cuda test-oldest test-all lint bench counts
+.PHONY: demo serve test test-cuda test-oldest test-all lint bench counts
 
 demo: .venv/installed
 	$(NEW)/python examples/image-to-text/run_pipeline.py --model_name_or_path HuggingFaceTB/SmolVLM-256M-Instruct \
 		--device cpu --prompt "What animal is in this photograph, and what does it look like?" --max_new_tokens 60
+
+serve: .venv/installed
+	$(NEW)/optimum-ext serve --model_name_or_path HuggingFaceTB/SmolVLM-256M-Instruct $(ARGS)
 
 test: .venv/installed-test
 	$(NEW)/python $(PYTEST) --target cpu
@@ -43,7 +46,7 @@ counts: .venv/installed-test
 	PT_HPU_LAZY_MODE=1 PYTHONPATH=tests/card/common:tests/card/gaudi $(NEW)/python tests/counts.py
 
 .venv/installed: $(SETUP)
-	$(PYTHON) scripts/make_venv.py .venv ""
+	$(PYTHON) scripts/make_venv.py .venv serve
 	touch $@
 
 .venv/installed-test: $(SETUP)

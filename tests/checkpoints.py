@@ -1,5 +1,7 @@
 """Folders as the hub would hold them, with random weights."""
 
+import json
+
 import diffusers as D
 import torch
 import transformers as T
@@ -37,6 +39,16 @@ def idefics3_processor():
 def llava_next(folder, model=None):
     (model or samples.vlm("llava_next")).save_pretrained(folder)
     llava_next_processor().save_pretrained(folder)
+    return folder
+
+
+def over_bytes(folder):
+    """Make a folder's tokenizer one over bytes, like the published ones. llguidance knows no other kind."""
+    words = json.loads((folder / "tokenizer.json").read_text())
+    spelled = {{" ": "Ġ", "\n": "Ċ"}.get(word, word): number for word, number in words["model"]["vocab"].items()}
+    step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    words |= {"model": {"type": "BPE", "vocab": spelled, "merges": []}, "pre_tokenizer": step, "decoder": step}
+    (folder / "tokenizer.json").write_text(json.dumps(words))
     return folder
 
 

@@ -19,6 +19,9 @@ def examples(page):
     return [textwrap.dedent(block) for block in re.findall(r"```python\n(.*?) *```", page.read_text(), re.DOTALL)]
 
 
+WITH_EXAMPLES = [page for page in PAGES if examples(page) and page.name != "serving.md"]  # that one needs a server
+
+
 @pytest.fixture(scope="module")
 def hub(tmp_path_factory):
     """A folder with a model's name takes its place, so small models stand in for the published ones."""
@@ -31,7 +34,7 @@ def hub(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_the_examples_run(page, hub, monkeypatch):
     monkeypatch.chdir(hub)
     names = {}

@@ -42,14 +42,18 @@ def _prompter(setup: Setup, **options: Any) -> Prompter:
     return vlms.load_prompter(setup.model or MODEL, options)
 
 
-def _load(setup: Setup, side: str, **changes: Any) -> PreTrainedModel:
+def one_tile_prompter(setup: Setup) -> Prompter:
+    return _prompter(setup, **({} if setup.model else {"do_image_splitting": False}))
+
+
+def load(setup: Setup, side: str, **changes: Any) -> PreTrainedModel:
     options = {**setup.options, "prefix_cache": False, **changes}
     dtype = torch.float32 if side == "exact" else options["dtype"]
     model = loading.pretrained(transformers.AutoModelForImageTextToText, setup.model or MODEL, dtype)
     return api.optimize(model, **options) if side == "ours" else model.to(setup.device)
 
 
-def _forced_logits(setup: Setup, model: PreTrainedModel, side: str, inputs: dict[str, Any]) -> Tensor:
+def forced_logits(setup: Setup, model: PreTrainedModel, side: str, inputs: dict[str, Any]) -> Tensor:
     """The logits of an answer whose tokens every side is given."""
     forced = _prompter(setup).tokenizer(_ANSWER).input_ids if model.name_or_path else range(200, 232)
     width = inputs["input_ids"].shape[1]
@@ -83,7 +87,7 @@ def timed_answer(
     seconds = {"first token": ended - started - decoding, "decode, a token": decoding / max(tokens - 1, 1)}
     read = [*model.get_decoder().layers.parameters(), model.lm_head.weight]
     streamed = {"decode, a token": sum(weight.nbytes for weight in read)}
-    return Sample(sequences[:, -tokens:], seconds, streamed, lambda: _forced_logits(setup, model, side, inputs))
+    return Sample(sequences[:, -tokens:], seconds, streamed, lambda: forced_logits(setup, model, side, inputs))
 
 
 def answer(setup: Setup) -> Workload:
@@ -91,7 +95,7 @@ def answer(setup: Setup) -> Workload:
     inputs = _prompter(setup).encode([None], [[load_image(SAMPLE_IMAGE)]], NEW_TOKENS)
 
     def build(side: str) -> Callable[[], Sample]:
-        model = _load(setup, side)
+        model = load(setup, side)
         return lambda: timed_answer(setup, model, side, inputs)
 
     return Workload(build, {"first token": 1.0, "decode, a token": 1.3}, {"first token": 1}, compilable=True)
@@ -99,11 +103,11 @@ def answer(setup: Setup) -> Workload:
 
 def answer_bf16(setup: Setup) -> Workload:
     """That question in bf16, in one tile: with no bf16 units, stock takes many minutes for the default tiling."""
-    prompter = _prompter(setup, **({} if setup.model else {"do_image_splitting": False}))
+    prompter = one_tile_prompter(setup)
     inputs = prompter.encode([None], [[load_image(SAMPLE_IMAGE)]], NEW_TOKENS)
 
     def build(side: str) -> Callable[[], Sample]:
-        model = _load(setup, side, dtype=torch.bfloat16)
+        model = load(setup, side, dtype=torch.bfloat16)
         return lambda: timed_answer(setup, model, side, inputs)
 
     return Workload(build, {"first token": 1.0, "decode, a token": 1.0}, baseline="stock, bf16", dtype=torch.bfloat16)
@@ -115,7 +119,7 @@ def _decode(setup: Setup, dtype: torch.dtype, target: float | None, compiled: bo
     inputs = {"input_ids": torch.tensor([words[:79]]), "attention_mask": torch.ones(1, 79, dtype=torch.long)}
 
     def build(side: str) -> Callable[[], Sample]:
-        model = _load(setup, side, dtype=dtype, **({"graphs": "compile"} if compiled else {}))
+        model = load(setup, side, dtype=dtype, **({"graphs": "compile"} if compiled else {}))
         started = setup.clock()
         if compiled and side == "ours":
             with compat.empty_compiler_caches():
@@ -159,7 +163,7 @@ def follow_up(setup: Setup) -> Workload:
         return prompter.encode([f"{prompter.image_token}{number}. What colour are this animal's eyes?"], [[image]], 1)
 
     def build(side: str) -> Callable[[], Sample]:
-        model, numbers = _load(setup, side, prefix_cache=True), itertools.count()
+        model, numbers = load(setup, side, prefix_cache=True), itertools.count()
         if side == "ours":
             model.generate(**prompter.encode([f"{prompter.image_token}What is this?"], [[image]], 4), max_new_tokens=4)
         return lambda: timed_answer(setup, model, side, question(next(numbers)), tokens=1)
@@ -169,14 +173,14 @@ def follow_up(setup: Setup) -> Workload:
 
 def many(setup: Setup) -> Workload:
     """16 images of one tile each, in batches of 8, with answers of 8 to 128 tokens."""
-    prompter = _prompter(setup, **({} if setup.model else {"do_image_splitting": False}))
+    prompter = one_tile_prompter(setup)
     photograph, lengths = load_image(SAMPLE_IMAGE), [8, 128, 16, 32, 8, 64, 16, 8] * 2
     images = [[photograph.rotate(10 * number)] for number in range(len(lengths))]
     first = prompter.encode([None], images[:1], 8)
     row = f"{sum(lengths)} tokens for {len(lengths)} images"
 
     def build(side: str) -> Callable[[], Sample]:
-        model = _load(setup, side)
+        model = load(setup, side)
         if side == "ours":
             singles = [
                 {**prompter.encode([None], [own], n), "max_new_tokens": n}
@@ -196,7 +200,7 @@ def many(setup: Setup) -> Workload:
                     tokens = model.generate(**moved(inputs, setup.device), max_new_tokens=longest, **options)
                     answers |= {at + n: own[-longest:][: lengths[at + n]].cpu() for n, own in enumerate(tokens)}
             tokens, seconds = torch.cat([answers[n] for n in range(len(lengths))]), {row: setup.clock() - started}
-            return Sample(tokens, seconds, logits=lambda: _forced_logits(setup, model, side, first))
+            return Sample(tokens, seconds, logits=lambda: forced_logits(setup, model, side, first))
 
         return run
 

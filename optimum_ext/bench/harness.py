@@ -8,7 +8,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -20,6 +20,9 @@ from ..doctor.samples import error
 from ..errors import OptimumExtError
 from ..training.config import TrainingConfig
 
+if TYPE_CHECKING:
+    from ..server.config import ServeConfig
+
 _ROUNDING_ALLOWANCE = 1.5  # times stock's own error in that dtype
 
 
@@ -30,6 +33,7 @@ class Setup:
     repeats: int = 3
     compiled_stock: bool = False
     training: TrainingConfig | None = None  # the defaults of `train lora-sdxl`, so that those are timed
+    serving: "Callable[[], ServeConfig] | None" = None  # likewise; it raises if the extra is absent
 
     @property
     def device(self) -> torch.device:

@@ -17,6 +17,7 @@ COMMANDS = {
     "image-to-text": "answer a question about images",
     "clip": "rank labels for images, or embed images and texts",
     "text-to-image": "generate images from prompts",
+    "serve": "serve a model to OpenAI's clients",
     "train": "train a LoRA for a vision-language model, SDXL or Sana, or fine-tune SDXL",
     "spawn": "run a script on several cards",
     "fp8": "merge FP8 measurements, or check FP8 against bf16",

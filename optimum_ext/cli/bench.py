@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from ..bench import suite
 from ..bench.suite import WORKLOADS
 from ..errors import OptimumExtError
-from . import flags, train
+from . import flags, serve, train
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -34,5 +34,7 @@ def run(args: Namespace) -> None:
 
     options = {**flags.to_config(DeviceConfig, args).optimize_options(), "quant_config": False}
     training = train.parse(["lora-sdxl", "--pretrained_model_name_or_path", "", "--instance_prompt", "a cat"])
-    setup = Setup(options, args.model_name_or_path, args.repeats, args.compiled_stock, training)
+    setup = Setup(
+        options, args.model_name_or_path, args.repeats, args.compiled_stock, training, serve.defaults_on_a_free_port
+    )
     suite.run(args.workloads, setup, args.json)

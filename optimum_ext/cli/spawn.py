@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--node_rank", type=natural, help="this machine's place in the hostfile, to start each node without ssh")
     add("--master_addr", help="the address at which ranks meet (default: the hostfile's first host)")
     add("--master_port", type=positive, default=29500, help="the port on which ranks meet")
+    add("--grace_seconds", type=natural, default=60, help="how long ranks may take to finish after a SIGTERM")
     launcher = parser.add_mutually_exclusive_group()
     launcher.add_argument("--use_mpi", action="store_true", help="start ranks with mpirun")
     launcher.add_argument("--use_deepspeed", action="store_true", help="start ranks with DeepSpeed's launcher")
@@ -44,4 +45,4 @@ def run(args: argparse.Namespace) -> int:
         launcher = "none"
     node = args.node_rank if len(hosts) > 1 else 0
     master = args.master_addr or (launch.find_master(next(iter(hosts))) if node is None else None)
-    return launch.run(launch.Job(args.command, launcher, hosts, args.master_port, node, master))
+    return launch.run(launch.Job(args.command, launcher, hosts, args.master_port, node, master, args.grace_seconds))

@@ -48,6 +48,13 @@ class Encoder(Runtime):
                 self.note_slow_path(f"{reason}, so it runs without graphs")
         return record.stock(self.model, "forward")(**trees.moved(inputs, self.device))
 
+    def padded_length(self, length: int) -> int:
+        """Of a text."""
+        if not (self.tower.causal and self.padded):
+            return length
+        limit = self.model.config.max_position_embeddings
+        return max(length, min(bucket(length, _TEXT_STEP, self.options.bucket_size), limit))
+
     def encode(self, inputs: dict[str, Any]) -> Any:
         return self.tower.encode(record.stock(self.model, "forward"), inputs)
 
@@ -65,10 +72,8 @@ class Encoder(Runtime):
             raise Uncovered(self.graphs.obstacle)
         self.graphs.invalidate_inputs()
         rows, length = main.shape[:2]
-        wide_rows, wide_length = batch_bucket(rows) if self.padded else rows, length
-        if text and self.tower.causal and self.padded:
-            limit = self.model.config.max_position_embeddings
-            wide_length = max(length, min(bucket(length, _TEXT_STEP, self.options.bucket_size), limit))
+        wide_rows = batch_bucket(rows) if self.padded else rows
+        wide_length = self.padded_length(length) if text else length
         for name, tensor in tensors.items():
             more_rows = wide_rows - rows if len(tensor) == rows else 0
             if more_rows or wide_length > length:

@@ -38,6 +38,10 @@ class Vocabulary:
         except ValueError as error:
             raise InputError(f"This model's tokenizer cannot follow a JSON schema: {error}") from error
 
+    def bytes_of(self, token_id: int) -> bytes:
+        """A token may hold part of a character."""
+        return self.tokens.decode_bytes([token_id])
+
 
 class FollowGrammar:
     """A logits processor."""

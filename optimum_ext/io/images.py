@@ -1,5 +1,6 @@
 """Images from files and URLs, as upright 8-bit RGB."""
 
+import base64
 import importlib.util
 import io
 from pathlib import Path
@@ -20,7 +21,7 @@ if importlib.util.find_spec("pillow_heif"):
 
 def shown(source: str | Path) -> str:
     """A `data:` URL is too long to print."""
-    return f"{str(source)[:40]}..." if str(source)[:5].lower() == "data:" else str(source)
+    return f"{str(source)[:40]}..." if downloads.is_data_url(str(source)) else str(source)
 
 
 def read_image(source: str) -> bytes:
@@ -42,11 +43,13 @@ def load_image(source: str | Path) -> Image.Image:
     return decode_image(read_image(str(source)), shown(source))
 
 
-def decode_image(data: bytes, source: str | Path) -> Image.Image:
-    too_large = OptimumExtError(f"The image {source} has more than {MAX_PIXELS:,} pixels. Scale it down.")
+def decode_image(
+    data: bytes, source: str | Path, max_pixels: int = MAX_PIXELS, formats: tuple[str, ...] | None = None
+) -> Image.Image:
+    too_large = OptimumExtError(f"The image {source} has more than {max_pixels:,} pixels. Scale it down.")
     try:
-        image = Image.open(io.BytesIO(data))
-        if image.width * image.height > MAX_PIXELS:
+        image = Image.open(io.BytesIO(data), formats=formats)
+        if image.width * image.height > max_pixels:
             raise too_large
         return to_rgb(image)
     except Image.DecompressionBombError as error:
@@ -57,6 +60,12 @@ def decode_image(data: bytes, source: str | Path) -> Image.Image:
         raise OptimumExtError(f"The file {source} is not an image in a known format.") from error
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise OptimumExtError(f"The image {source} is damaged: {error}.") from error
+
+
+def to_base64(image: Image.Image, kind: str = "png") -> str:
+    file = io.BytesIO()
+    image.save(file, kind)
+    return base64.b64encode(file.getvalue()).decode()
 
 
 def to_rgb(image: Image.Image) -> Image.Image:

@@ -42,3 +42,13 @@ def pipeline_class(name: str, revision: str | None = None) -> str:
     check_folder(name)
     with reading(f"the model {name}"):
         return diffusers.DiffusionPipeline.load_config(name, revision=revision)["_class_name"]
+
+
+def is_pipeline(name: str, token: str | None = None) -> bool:
+    """Whether a checkpoint is diffusers', and not transformers'."""
+    check_folder(name)
+    try:
+        diffusers.DiffusionPipeline.load_config(name, token=token)
+    except OSError:
+        return False
+    return True

@@ -6,7 +6,7 @@ Many processors build a video processor whether or not they will meet a video, a
 from typing import Any
 
 import transformers
-from transformers import PretrainedConfig, ProcessorMixin
+from transformers import PretrainedConfig, PreTrainedTokenizerBase, ProcessorMixin
 
 from .. import compat
 from . import loading
@@ -24,6 +24,21 @@ class NoVideos(dict[str, Any]):
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
         """There is nothing to save."""
+
+
+class TextOnly:
+    """A decoder's tokenizer in the shape of a processor."""
+
+    image_processor = None
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.tokenizer, self.chat_template = tokenizer, tokenizer.chat_template
+
+    def apply_chat_template(self, messages: list[dict[str, Any]], **options: Any) -> str:
+        return self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
+
+    def __call__(self, text: list[str], images: None, **options: Any) -> Any:
+        return self.tokenizer(text, return_token_type_ids=False, **options)
 
 
 def without_videos(kind: type[ProcessorMixin]) -> type[ProcessorMixin]:

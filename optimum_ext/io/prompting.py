@@ -12,7 +12,7 @@ from transformers import PretrainedConfig, ProcessorMixin
 from ..errors import OptimumExtError, warn
 
 Message = dict[str, Any]  # a role, and its content as a list of parts
-_MAX_CHARACTERS_A_TOKEN = 64  # a prompt past this many for each place in the context is refused untokenized
+MAX_CHARACTERS_A_TOKEN = 64  # a prompt past this many for each place in the context is refused untokenized
 _TOKEN_MARKS = ("attention_mask", "token_type_ids", "mm_token_type_ids", "labels")
 
 
@@ -48,7 +48,7 @@ class Prompter:
 
     def parts(self, prompt: str, images: int) -> list[dict[str, str]]:
         """A message's content. Images follow the text, unless it marks their places with the image token."""
-        if len(prompt) > self.context * _MAX_CHARACTERS_A_TOKEN:
+        if len(prompt) > self.context * MAX_CHARACTERS_A_TOKEN:
             raise OptimumExtError(f"The prompt is far past the model's context of {self.context} tokens. Shorten it.")
         for token in [token for token in list(self._unmet_special_tokens) if token in prompt]:
             self._unmet_special_tokens.discard(token)
@@ -66,12 +66,12 @@ class Prompter:
         prompt = self.default_prompt if prompt is None else prompt
         messages = [{"role": "system", "content": self.parts(system, 0)}] if system else []
         messages.append({"role": "user", "content": self.parts(prompt, images)})
-        text = self.chat(messages) if self.has_template else self._without_template(prompt, images)
+        text = self.chat(messages) if self.has_template else self.without_template(prompt, images)
         if system and system.strip() not in text:
             raise OptimumExtError("This model has no chat template with a place for a system prompt.")
         return text
 
-    def _without_template(self, prompt: str, images: int) -> str:
+    def without_template(self, prompt: str, images: int) -> str:
         if self.image_token in prompt:
             return prompt
         marks = self.image_token * images

@@ -87,6 +87,14 @@ def gather(value: Any) -> list[Any]:
     return values
 
 
+def broadcast(value: T | None) -> T:
+    """Rank 0's value, on every rank, without touching the device."""
+    box: list[Any] = [value]
+    if size() > 1:
+        dist.broadcast_object_list(box, src=0, group=_on_host(), device=torch.device("cpu"))
+    return box[0]
+
+
 def barrier() -> None:
     gather(None)
 
@@ -98,7 +106,7 @@ def from_first(work: Callable[[], T]) -> T:
         outcome = work() if rank() == 0 else None
     except OptimumExtError as error:
         outcome = error
-    if isinstance(outcome := gather(outcome)[0], OptimumExtError):
+    if isinstance(outcome := broadcast(outcome), OptimumExtError):
         raise outcome
     return outcome
 

@@ -43,6 +43,7 @@ class Job:
     port: int
     node: int | None = 0  # which of `hosts` this machine is; None to reach them all over ssh
     master_addr: str | None = None
+    grace_seconds: int = 0  # for the ranks to finish in after a SIGTERM
 
     @property
     def master(self) -> str:
@@ -145,12 +146,26 @@ def run(job: Job) -> int:
             while launcher.poll() is None and not signals and not failure.is_symlink():
                 family = _with_descendants(family)
                 time.sleep(0.2)
+            if signals == [signal.SIGTERM]:
+                _let_finish(_with_descendants(family), word, job.grace_seconds, signals)
             code = int(os.readlink(failure)) if failure.is_symlink() else rank.exit_code(launcher.returncode or 0)
         finally:
             _end(_with_descendants(family))
             for buffer in Path("/dev/shm").glob(f"deepspeed_allreduce_buffer_{os.getuid()}_{job.master}_{job.port}_*"):
                 buffer.unlink(missing_ok=True)  # DeepSpeed's CPU all-reduce never removes these
     return 128 + signals[0] if signals else code
+
+
+def _let_finish(family: set[psutil.Process], word: str, seconds: int, signals: list[int]) -> None:
+    """Pass SIGTERM to the ranks alone, since a launcher would soon kill them. Another signal ends the wait."""
+    ranks, deadline = set(), time.monotonic() + seconds
+    for process in family:
+        with contextlib.suppress(psutil.Error):
+            if process.cmdline()[-1:] == [word] and all(word not in child.cmdline() for child in process.children()):
+                process.terminate()
+                ranks.add(process)
+    while any(map(_working, ranks)) and len(signals) == 1 and time.monotonic() < deadline:
+        time.sleep(0.05)
 
 
 def _with_descendants(processes: set[psutil.Process]) -> set[psutil.Process]:

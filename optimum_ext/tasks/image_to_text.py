@@ -83,12 +83,8 @@ def load_prompter(config: QuestionConfig) -> Prompter:
 
 
 def load_model(config: QuestionConfig) -> PreTrainedModel:
-    if not config.lora_id:
-        return vlms.load_model(config.model_name_or_path, token=config.token)
-    dtype = torch.bfloat16 if config.bf16 else torch.float32  # a narrower checkpoint would round the adapter away
-    return vlms.merged(
-        vlms.load_model(config.model_name_or_path, dtype, token=config.token), config.lora_id, config.token
-    )
+    dtype = torch.bfloat16 if config.bf16 else torch.float32
+    return vlms.load_adapted(config.model_name_or_path, config.lora_id, dtype, config.token)
 
 
 def optimized_model(config: ImageToTextConfig, **options: Any) -> PreTrainedModel:

@@ -65,6 +65,21 @@ def load(config: PipelineConfig, dtype: torch.dtype) -> Any:
     return pipe
 
 
+def load_for_text(name: str, dtype: torch.dtype, lora_id: str | None, token: str | None) -> Any:
+    pipe = loading.pretrained(diffusers.AutoPipelineForText2Image, name, dtype, token=token)
+    pipe.set_progress_bar_config(disable=True)
+    if lora_id:
+        _merge_lora(pipe, lora_id, None)
+    return pipe
+
+
+def call(pipe: Any, **keywords: Any) -> Any:
+    try:
+        return pipe(**keywords)
+    except ValueError as error:  # how pipelines refuse a size, a strength or a step count
+        raise OptimumExtError(f"{type(pipe).__name__} refuses these settings: {error}") from error
+
+
 def _set_scheduler(pipe: Any, config: PipelineConfig, has_unet: bool) -> None:
     name = config.scheduler or ("ddim" if has_unet else "default")
     if name != "default" and has_unet == name.startswith("flow_match"):
@@ -90,13 +105,17 @@ def _merge_adapters(pipe: Any, config: PipelineConfig) -> None:
                 adapted = require("peft", "lora").PeftModel.from_pretrained(getattr(pipe, part), name)
             setattr(pipe, part, adapted.merge_and_unload())
     if config.lora_id:
-        require("peft", "lora")
-        with loading.reading(f"the LoRA {config.lora_id}"):
-            pipe.load_lora_weights(config.lora_id)
-        if not any(pipe.get_list_adapters().values()):
-            raise OptimumExtError(f"The LoRA {config.lora_id} has no weights for {type(pipe).__name__}.")
-        pipe.fuse_lora(lora_scale=1.0 if config.lora_scale is None else config.lora_scale)
-        pipe.unload_lora_weights()
+        _merge_lora(pipe, config.lora_id, config.lora_scale)
+
+
+def _merge_lora(pipe: Any, lora_id: str, scale: float | None) -> None:
+    require("peft", "lora")
+    with loading.reading(f"the LoRA {lora_id}"):
+        pipe.load_lora_weights(lora_id)
+    if not any(pipe.get_list_adapters().values()):
+        raise OptimumExtError(f"The LoRA {lora_id} has no weights for {type(pipe).__name__}.")
+    pipe.fuse_lora(lora_scale=1.0 if scale is None else scale)
+    pipe.unload_lora_weights()
 
 
 def images(config: PipelineConfig) -> dict[str, Image.Image]:

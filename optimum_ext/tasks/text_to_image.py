@@ -191,10 +191,7 @@ def _generate(
     texts = {key: [row[key] for row in rows] for key in rows[0] if key != "seed"}
     generators = [torch.Generator().manual_seed(row["seed"]) for row in rows]
     repeated = {key: [image] * len(rows) for key, image in images.items()}
-    try:
-        return pipe(**texts, **repeated, **shared, generator=generators, callback_on_step_end=meter)
-    except ValueError as error:  # how pipelines refuse a size, a strength or a step count
-        raise OptimumExtError(f"{type(pipe).__name__} refuses these settings: {error}") from error
+    return pipelines.call(pipe, **texts, **repeated, **shared, generator=generators, callback_on_step_end=meter)
 
 
 def _write(path: Path, image: Any, row: dict[str, Any], settings: dict[str, Any]) -> None:

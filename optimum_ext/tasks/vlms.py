@@ -19,11 +19,29 @@ def load_prompter(name: str, processor_options: dict[str, Any] | None = None, **
     return Prompter(processors.load(name, config, **hub), config, processor_options, caption)
 
 
+def load_chat_prompter(name: str, processor_options: dict[str, Any], **hub: Any) -> Prompter:
+    """For a decoder alone too."""
+    config = loading.pretrained(transformers.AutoConfig, name, **hub)
+    if hasattr(config, "vision_config"):
+        return load_prompter(name, processor_options, **hub)
+    return Prompter(processors.TextOnly(loading.pretrained(transformers.AutoTokenizer, name, **hub)), config)
+
+
 def load_model(name: str, dtype: torch.dtype | None = None, **hub: Any) -> PreTrainedModel:
     """In the checkpoint's own dtype the weights stay mapped from its file, which ranks share until they shard."""
     # It is named outright, because transformers 4 takes "auto" to mean each sub-config's, and converts to those.
-    stored = compat.stored_dtype(loading.pretrained(transformers.AutoConfig, name, **hub))
-    return loading.pretrained(transformers.AutoModelForImageTextToText, name, dtype or stored or "auto", **hub)
+    config = loading.pretrained(transformers.AutoConfig, name, **hub)
+    kind = (
+        transformers.AutoModelForImageTextToText
+        if hasattr(config, "vision_config")
+        else transformers.AutoModelForCausalLM
+    )
+    return loading.pretrained(kind, name, dtype or compat.stored_dtype(config) or "auto", **hub)
+
+
+def load_adapted(name: str, lora_id: str | None, dtype: torch.dtype, token: str | None) -> PreTrainedModel:
+    """An adapter is merged in `dtype`, since a narrower checkpoint would round it away."""
+    return _merged(load_model(name, dtype, token=token), lora_id, token) if lora_id else load_model(name, token=token)
 
 
 def stop_tokens(model: PreTrainedModel, prompter: Prompter) -> list[int]:
@@ -32,7 +50,7 @@ def stop_tokens(model: PreTrainedModel, prompter: Prompter) -> list[int]:
     return [stops] if isinstance(stops, int) else list(stops)
 
 
-def merged(model: PreTrainedModel, lora_id: str, token: str | None) -> PreTrainedModel:
+def _merged(model: PreTrainedModel, lora_id: str, token: str | None) -> PreTrainedModel:
     """Merged, an adapter costs no time, and can be sharded and quantized."""
     peft = require("peft", "lora")
     loading.check_folder(lora_id, "LoRA")

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import warnings
 
+import checkpoints
 import pytest
 import torch
 import transformers
@@ -177,9 +178,9 @@ def test_a_spreadsheet_goes_in_and_comes_out(flags, folder, llava_folder, tmp_pa
 
 
 def test_each_row_has_its_own_sampling_system_prompt_and_stops(flags, folder, llava_folder, tmp_path, capsys):
-    image = {"image": "photos/0.png", "prompt": "it's?"}
-    greedy = stock_answer(llava_folder, Image.open(folder / "0.png"), "it's?")
-    stop = greedy[2:4]
+    answers = ((n, stock_answer(llava_folder, Image.open(folder / "0.png"), f"{n}?")) for n in range(99))
+    number, greedy = next((n, answer) for n, answer in answers if len(answer) > 3)
+    image, stop = {"image": "photos/0.png", "prompt": f"{number}?"}, greedy[2:4]
     rows = [{"temperature": "1,5", "top_p": 0.9, "seed": 7}, {"stop": ["never", stop]}, {"system_prompt": "Be brief."}]
     rows += [{"prompt": "a</s>"}, {"prompt": "b</s>"}, {"top_p": 2}]
     (tmp_path / "in.jsonl").write_text("\n".join(json.dumps({**image, **row}) for row in rows))
@@ -197,7 +198,7 @@ def test_each_row_has_its_own_sampling_system_prompt_and_stops(flags, folder, ll
         tokens = stock.generate(**inputs, max_new_tokens=6, **options)[0, inputs["input_ids"].shape[1] :]
         return processor.decode(tokens, skip_special_tokens=True).strip()
 
-    question = "USER: it's?<image> ASSISTANT:"
+    question = f"USER: {number}?<image> ASSISTANT:"
     assert sampled["answer"] == stock_says(question, do_sample=True, temperature=1.5, top_p=0.9) != greedy
     assert briefed["answer"] == stock_says(f"USER: Be brief.{question}") and "top_p must be" in bad["error"]
     assert (stopped["answer"], stopped["finish_reason"]) == (greedy.partition(stop)[0].strip(), "stop")
@@ -205,16 +206,7 @@ def test_each_row_has_its_own_sampling_system_prompt_and_stops(flags, folder, ll
 
 @pytest.mark.on("cpu", "gaudi-lazy")
 def test_answers_keep_to_a_schema_on_the_fast_path(flags, folder, llava_folder, tmp_path, device, capsys):
-    model = shutil.copytree(llava_folder, tmp_path / "model")
-    words = json.loads((model / "tokenizer.json").read_text())  # as a tokenizer over bytes, like the published ones
-    spelled = {{" ": "Ġ", "\n": "Ċ"}.get(word, word): number for word, number in words["model"]["vocab"].items()}
-    over_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-    words |= {
-        "model": {"type": "BPE", "vocab": spelled, "merges": []},
-        "pre_tokenizer": over_bytes,
-        "decoder": over_bytes,
-    }
-    (model / "tokenizer.json").write_text(json.dumps(words))
+    model = checkpoints.over_bytes(shutil.copytree(llava_folder, tmp_path / "model"))
     fields = {"kind": {"enum": ["cat", "dog"]}, "legs": {"type": "integer", "minimum": 0, "maximum": 4}}
     schema = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
     (tmp_path / "schema.json").write_text(json.dumps(schema))
@@ -257,9 +249,11 @@ def test_a_jobs_output_trains_sdxl(flags, folder, pipeline_folder, tmp_path, cap
     (folder / "broken.png").write_text("no image")
     for name in ("answers.jsonl", "results/answers.tsv"):
         summary(capsys, flags("--image_path", "photos", "--output_file", name))
-    expected = [((tmp_path / row["image"]).read_bytes(), row["answer"]) for row in written(tmp_path) if "answer" in row]
+    expected = [
+        ((tmp_path / row["image"]).read_bytes(), row["answer"]) for row in written(tmp_path) if row.get("answer")
+    ]
     monkeypatch.chdir(folder)
-    with pytest.warns(UserWarning, match="1 row.s. of .* failed"):
+    with pytest.warns(UserWarning, match=f"{8 - len(expected)} row.s. of .* failed"):
         assert [
             (s.read(), s.caption) for s in data.from_table(tmp_path / "results/answers.tsv", None, None)
         ] == expected

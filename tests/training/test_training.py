@@ -1,10 +1,10 @@
 """The three training commands."""
 
-import re
 import base64
 import http.server
 import json
 import os
+import re
 import shutil
 import signal
 import threading

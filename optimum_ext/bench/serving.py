@@ -1,0 +1,123 @@
+"""The server's workloads. It runs in this process, since a Gaudi serves only one, so its clients cost it some time."""
+
+import contextlib
+import json
+import statistics
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import requests
+import torch
+from PIL.Image import Image
+
+from ..errors import OptimumExtError
+from ..graphs.trees import moved
+from ..io.images import SAMPLE_IMAGE, load_image, to_base64
+from . import generation
+from .harness import Sample, Setup, Workload
+
+CLIENTS, NEW_TOKENS = 8, 128
+_QUESTION = "Describe this image."
+_MEDIAN, _TAIL = "first token, median", "first token, 95th percentile"
+
+
+class Reply(NamedTuple):
+    text: str
+    first_token_seconds: float
+
+
+Ask = Callable[[Image], Reply]
+
+
+@contextlib.contextmanager
+def _server(setup: Setup, model: Any) -> Iterator[Ask]:
+    from ..server import chat
+    from ..server.dispatch import Dispatcher
+    from ..server.run import Front
+
+    assert setup.serving is not None
+    config = setup.serving()
+    worker, _ = service = chat.service(config, model, generation.one_tile_prompter(setup))
+    worker.warm_up()
+    front, dispatcher = Front(config), Dispatcher(worker)
+    front.open(service, dispatcher)
+    threading.Thread(target=dispatcher.run, daemon=True).start()
+
+    def ask(image: Image) -> Reply:
+        url = f"data:image/png;base64,{to_base64(image)}"
+        content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": _QUESTION}]
+        body = {"messages": [{"role": "user", "content": content}], "max_tokens": NEW_TOKENS, "ignore_eos": True}
+        started = time.perf_counter()
+        with requests.post(
+            f"{front.url}/chat/completions", json=body | {"temperature": 0, "stream": True}, stream=True
+        ) as reply:
+            if not reply.ok:
+                raise OptimumExtError(f"The server refused the benchmark's request: {reply.text}")
+            first_token = time.perf_counter() - started  # the headers come with it
+            chunks = [json.loads(line[5:]) for line in reply.iter_lines() if line.startswith(b"data: {")]
+        return Reply("".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks), first_token)
+
+    try:
+        yield ask
+    finally:
+        front.close()
+
+
+def _behind_a_lock(setup: Setup, model: Any, is_optimized: bool) -> Ask:
+    """One thread takes the requests in turn."""
+    prompter, thread = generation.one_tile_prompter(setup), ThreadPoolExecutor(1)
+
+    def answer(image: Image, started: float) -> Reply:
+        inputs = prompter.encode([prompter.image_token + _QUESTION], [[image]], NEW_TOKENS)
+        stamps = generation.Stamps()
+        options = {"max_new_tokens": NEW_TOKENS, "eos_token_id": None, "do_sample": False, "streamer": stamps}
+        tokens = model.generate(**(inputs if is_optimized else moved(inputs, setup.device)), **options)[0, -NEW_TOKENS:]
+        text = prompter.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return Reply(text, stamps[1] - started)
+
+    return lambda image: thread.submit(answer, image, time.perf_counter()).result()
+
+
+def _workload(setup: Setup, clients: int, baseline: str, target: float | None) -> Workload:
+    """Each client streams an answer about an image of its own, in one tile."""
+    images = [load_image(SAMPLE_IMAGE).rotate(10 * number) for number in range(clients)]
+    row, cleanup = f"{clients} x {NEW_TOKENS} tokens", contextlib.ExitStack()
+    probe = generation.one_tile_prompter(setup).encode([None], [images[:1]], NEW_TOKENS)
+
+    def build(side: str) -> Callable[[], Sample]:
+        kind = "ours" if side == "stock" and baseline != "stock" else side
+        model = generation.load(setup, kind, max_graphs=1024)
+        is_served = side == "ours" or (side, baseline) == ("stock", "in turn")
+        ask = (
+            cleanup.enter_context(_server(setup, model)) if is_served else _behind_a_lock(setup, model, kind == "ours")
+        )
+
+        def run() -> Sample:
+            started = time.perf_counter()
+            with ThreadPoolExecutor(1 if (side, baseline) == ("stock", "in turn") else clients) as threads:
+                replies = list(threads.map(ask, images))
+            waits = torch.tensor([reply.first_token_seconds for reply in replies])
+            seconds = {row: time.perf_counter() - started, _MEDIAN: statistics.median(waits.tolist())}
+            seconds[_TAIL] = float(waits.quantile(0.95))
+            texts = torch.tensor(list("\0".join(reply.text for reply in replies).encode()))
+            return Sample(texts, seconds, logits=lambda: generation.forced_logits(setup, model, kind, probe))
+
+        return run
+
+    targets = {row: target} | (dict.fromkeys([_MEDIAN, _TAIL]) if baseline == "stock" else {})
+    return Workload(build, targets, baseline=baseline, close=cleanup.close)
+
+
+def serve(setup: Setup) -> Workload:
+    return _workload(setup, CLIENTS, "in turn", 2.5)
+
+
+def serve_stock(setup: Setup) -> Workload:
+    return _workload(setup, CLIENTS, "stock", None)
+
+
+def serve_one(setup: Setup) -> Workload:
+    return _workload(setup, 1, "our generate", 0.9)

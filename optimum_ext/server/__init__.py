@@ -1,0 +1,1 @@
+"""`serve`: OpenAI's routes on one thread, and the model on another."""

@@ -1,0 +1,65 @@
+"""The routes."""
+
+import time
+from typing import Any
+
+import prometheus_client
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+
+from ..errors import OptimumExtError
+from .config import ServeConfig
+from .metrics import Metrics
+from .protocol import ApiError, unknown_model
+from .route import Route
+
+_MODEL_ROUTES = ("/v1/chat/completions", "/v1/embeddings", "/v1/images/generations")
+
+
+class Routes:
+    def __init__(self, config: ServeConfig, metrics: Metrics) -> None:
+        self.config, self.metrics, self.started = config, metrics, int(time.time())
+        self.route: Route | None = None  # once the model is warm
+        self.app = FastAPI(openapi_url=None, redirect_slashes=False)
+        self.app.get("/health")(self.health)
+        self.app.get("/metrics")(self.show_metrics)
+        self.app.get("/v1/models")(self.list_models)
+        self.app.get("/v1/models/{name:path}")(self.show_model)
+        for path in _MODEL_ROUTES:
+            self.app.post(path)(self.run_model)
+        for kind in (OptimumExtError, HTTPException, Exception):
+            self.app.add_exception_handler(kind, _error_response)
+
+    def _ready_route(self) -> Route:
+        if self.route is None:
+            raise ApiError("The model is loading or warming up.", status=503)
+        return self.route
+
+    async def health(self) -> dict[str, str]:
+        if self._ready_route().dispatcher.failure:
+            raise ApiError("The engine has failed.", status=503)
+        return {"status": "ready"}
+
+    async def show_metrics(self) -> Response:
+        text = prometheus_client.generate_latest(self.metrics.registry)
+        return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
+
+    async def list_models(self) -> dict[str, Any]:
+        return {"object": "list", "data": [await self.show_model(self.config.model_name)]}
+
+    async def show_model(self, name: str) -> dict[str, Any]:
+        if name != self.config.model_name:
+            raise unknown_model(name, self.config.model_name)
+        return {"id": name, "object": "model", "created": self.started, "owned_by": "optimum-ext"}
+
+    async def run_model(self, request: Request) -> Response:
+        route = self._ready_route()
+        if request.scope["path"] != route.path:
+            raise ApiError(f"{self.config.model_name} serves only {route.path}.", "model")
+        return await route(request)
+
+
+async def _error_response(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = ApiError(f"{error.detail}: {request.method} {request.scope['path'][:100]}.", status=error.status_code)
+    return ApiError.of(error).response()

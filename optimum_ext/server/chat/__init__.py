@@ -1,0 +1,33 @@
+"""`/v1/chat/completions`, for a vision-language model or a decoder."""
+
+import functools
+from typing import Any
+
+import torch
+
+from ... import api
+from ...errors import OptimumExtError
+from ...io.prompting import Prompter
+from ...tasks import vlms
+from ..config import ServeConfig
+from ..route import Service
+from .route import ChatRoute
+from .worker import ChatWorker
+
+_DEFAULT_TOKENS = 8192
+
+
+def load(config: ServeConfig, options: dict[str, Any]) -> Service:
+    name = config.model_name_or_path
+    prompter = vlms.load_chat_prompter(name, config.processor_kwargs, token=config.token)
+    if (config.max_model_len or 0) > prompter.context:
+        raise OptimumExtError(f"--max_model_len is past the model's context of {prompter.context} tokens.")
+    model = vlms.load_adapted(name, config.lora_id, options["dtype"], config.token)
+    return service(config, api.optimize(model, kv_cache_bytes=config.kv_cache_bytes, **options), prompter)
+
+
+def service(config: ServeConfig, model: torch.nn.Module, prompter: Prompter) -> Service:
+    """For a model that has been through `optimize`."""
+    prompter.context = config.max_model_len or min(prompter.context, _DEFAULT_TOKENS)
+    worker = ChatWorker(model, config.max_batch_size, prompter)
+    return worker, functools.partial(ChatRoute, worker, prompter)

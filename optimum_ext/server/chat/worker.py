@@ -1,0 +1,140 @@
+"""The chat server's use of the engine: admit, step, and pass on the new tokens."""
+
+import contextlib
+import traceback
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from transformers import LogitsProcessorList, PreTrainedModel
+
+from ...errors import OptimumExtError, Uncovered
+from ...generation import call as calls
+from ...generation import constraints
+from ...generation.habana_keywords import HabanaKeywords
+from ...generation.request import Group
+from ...generation.runtime import runtime_of
+from ...io.prompting import Prompter
+from ...tasks import vlms
+from ..dispatch import Event, Worker
+
+_LOWEST_LOGPROB = -9999.0  # OpenAI's own, since JSON has no infinity
+
+
+@dataclass(frozen=True)
+class ChatJob:
+    """One choice."""
+
+    arguments: dict[str, Any]  # of `generate`
+    grammar: str | None
+    top_logprobs: int | None  # None for no log probabilities at all
+    is_streamed: bool
+
+
+class Token(NamedTuple):
+    id: int
+    logprob: float = 0.0
+    likeliest: tuple["Token", ...] = ()
+
+
+class Progress(NamedTuple):
+    tokens: list[Token]
+    finish_reason: str | None
+
+
+@dataclass
+class _Running:
+    job: ChatJob
+    group: Group
+    num_sent: int = 0
+
+
+class ChatWorker(Worker[ChatJob]):
+    running: dict[int, _Running]
+
+    def __init__(self, model: PreTrainedModel, max_batch_size: int, prompter: Prompter) -> None:
+        super().__init__(model, max_batch_size)
+        self.runtime, self.context = runtime_of(model, "serve"), prompter.context
+        try:
+            self.vision = self.runtime.check()
+        except Uncovered as reason:
+            raise OptimumExtError(f"The engine cannot run this model, because {reason}.") from None
+        self.stop_tokens = vlms.stop_tokens(model, prompter)
+        self.vocabulary: constraints.Vocabulary | None = None  # without one, a request with a schema is refused
+        with contextlib.suppress(OptimumExtError):
+            size = model.config.get_text_config().vocab_size
+            self.vocabulary = constraints.Vocabulary(prompter.tokenizer, size, self.stop_tokens)
+
+    def warm_up(self) -> None:
+        self.runtime.warm_up_for(self.context, self.max_batch_size)
+
+    def abort(self, job_id: int) -> None:
+        super().abort(job_id)
+        if running := self.running.pop(job_id, None):
+            self.runtime.abort(running.group)
+
+    def step(self) -> list[Event]:
+        events = []
+        while self.waiting and len(self.running) < self.max_batch_size:
+            job_id = next(iter(self.waiting))
+            job = self.waiting.pop(job_id)
+            try:
+                group = self._group(job)
+            except Exception as error:
+                events.append(self._failed(job_id, error))
+            else:
+                self.running[job_id] = _Running(job, group)
+                self.runtime.add(group)
+        if self.running:
+            with self.runtime.using_engine() as engine:
+                engine.step()
+        for job_id, running in list(self.running.items()):
+            events += self._news(job_id, running)
+            if running.group.finished:
+                del self.running[job_id]
+        return events
+
+    def _group(self, job: ChatJob) -> Group:
+        arguments = {**job.arguments, "eos_token_id": self.stop_tokens, "num_beams": 1, "num_return_sequences": 1}
+        if job.grammar and self.vocabulary:
+            arguments["logits_processor"] = LogitsProcessorList(
+                [constraints.FollowGrammar(job.grammar, self.vocabulary)]
+            )
+        if job.top_logprobs is not None:
+            arguments |= {"return_dict_in_generate": True, "output_logits": True}
+        habana = HabanaKeywords.take(self.model, arguments)
+        try:
+            group = calls.read(self.runtime, self.vision, arguments, habana).group
+        except Uncovered as reason:
+            raise OptimumExtError(f"The engine cannot run this request, because {reason}.") from None
+        group.urgent_tokens = arguments["max_new_tokens"] if job.is_streamed else 1
+        return group
+
+    def _news(self, job_id: int, running: _Running) -> list[Event]:
+        group, (request,) = running.group, running.group.requests
+        try:
+            self.runtime.sample_here(group)
+        except OptimumExtError as error:  # from its grammar
+            self.runtime.abort(group, error)
+        if group.error:
+            return [self._failed(job_id, group.error)]
+        token_ids, running.num_sent = request.output[running.num_sent :], len(request.output)
+        tokens = list(map(Token, token_ids))
+        if running.job.top_logprobs is not None and (sampler := group.host_sampler):
+            logits, sampler.logits = sampler.logits or (), ()
+            tokens = [_scored(*pair, running.job.top_logprobs) for pair in zip(token_ids, logits, strict=True)]
+        return [Event(job_id, Progress(tokens, request.finish_reason), group.finished)] if tokens else []
+
+    def _failed(self, job_id: int, error: Exception) -> Event:
+        if not isinstance(error, OptimumExtError):
+            if self.runtime.options.ranks > 1:  # it may have met this rank alone, and then they are out of step
+                raise error
+            traceback.print_exception(error)
+        return Event(job_id, error)
+
+
+def _scored(token_id: int, logits: Tensor, count: int) -> Token:
+    """By the model's own logits, before any penalty, temperature or schema."""
+    logprobs = logits[0].cpu().log_softmax(0).nan_to_num(_LOWEST_LOGPROB).clamp(min=_LOWEST_LOGPROB)
+    values, token_ids = logprobs.topk(min(count, len(logprobs)))
+    return Token(token_id, float(logprobs[token_id]), tuple(map(Token, token_ids.tolist(), values.tolist())))

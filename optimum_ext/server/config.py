@@ -1,0 +1,34 @@
+"""The server's settings."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..tasks.device import DeviceConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeConfig(DeviceConfig):
+    model_name_or_path: str
+    served_model_name: str | None
+    token: str | None = field(repr=False)
+    lora_id: str | None
+    processor_kwargs: dict[str, Any]
+    host: str
+    port: int
+    api_key: str | None = field(repr=False)
+    no_api_key: bool
+    allowed_image_hosts: list[str]
+    max_batch_size: int
+    max_queue: int
+    max_model_len: int | None
+    max_body_bytes: int
+    max_images: int
+    max_pixels: int
+    kv_cache_bytes: int | None
+    image_sizes: list[tuple[int, int]]
+    num_inference_steps: int | None
+    guidance_scale: float | None
+
+    @property
+    def model_name(self) -> str:
+        return self.served_model_name or self.model_name_or_path

@@ -1,0 +1,142 @@
+"""`/v1/embeddings`, for CLIP and SigLIP. Each text or image is a job, so requests share batches."""
+
+import base64
+import functools
+from typing import Annotated, Any, Literal
+
+import transformers
+from fastapi import Request, Response
+from fastapi.responses import JSONResponse
+from PIL import Image
+from pydantic import BeforeValidator, Field
+from torch import Tensor
+from transformers import PreTrainedModel, ProcessorMixin
+
+from .. import api, models
+from ..embedding import batches, towers
+from ..errors import OptimumExtError
+from ..graphs.buckets import batch_bucket
+from ..io import loading
+from ..io.prompting import MAX_CHARACTERS_A_TOKEN
+from . import input_images
+from .config import ServeConfig
+from .dispatch import Dispatcher, Event, Worker
+from .metrics import Metrics
+from .protocol import ApiError, ImagePart, ModelRequest, Part, TextPart
+from .route import Preparers, Route, Service
+
+MAX_INPUTS = 2048
+Job = list[int] | dict[str, Tensor]  # a text's tokens, or the image processor's output for one image
+
+
+def _as_part(item: Any) -> Any:
+    if not isinstance(item, str | dict):
+        raise ValueError("send texts or images; token ids are not supported")
+    if isinstance(item, str) and item[:11].lower() == "data:image/":
+        return {"type": "image_url", "image_url": {"url": item}}
+    return {"type": "text", "text": item} if isinstance(item, str) else item
+
+
+def _as_parts(given: Any) -> list[Any]:
+    return list(map(_as_part, given if isinstance(given, list) else [given]))
+
+
+class EmbeddingRequest(ModelRequest):
+    ignored = ("user",)
+    input: Annotated[list[Part], BeforeValidator(_as_parts), Field(min_length=1, max_length=MAX_INPUTS)]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+
+
+def _pixels(processor: ProcessorMixin, image: Image.Image) -> dict[str, Tensor]:
+    return dict(processor.image_processor(image, return_tensors="pt", input_data_format="channels_last"))
+
+
+class EmbeddingWorker(Worker[Job]):
+    def __init__(self, model: PreTrainedModel, max_batch_size: int, processor: ProcessorMixin) -> None:
+        super().__init__(model, max_batch_size)
+        self.blank_image = _pixels(processor, Image.new("RGB", (64, 64)))
+        self.encoder = towers.Encoder.of(towers.find(model.text_model)[0])
+        self.context = model.config.text_config.max_position_embeddings
+
+    def warm_up(self) -> None:
+        lengths = range(1, self.context + 1) if self.encoder.tower.causal else [self.context]
+        for rows in sorted(set(map(batch_bucket, range(1, self.max_batch_size + 1)))) if self.encoder.padded else []:
+            self._embed([self.blank_image] * rows)
+            for length in sorted(set(map(self.encoder.padded_length, lengths))):
+                self._embed([[0] * length] * rows)
+
+    def step(self) -> list[Event]:
+        kind = type(next(iter(self.waiting.values())))
+        job_ids = [job_id for job_id, job in self.waiting.items() if type(job) is kind][: self.max_batch_size]
+        self.running = {job_id: self.waiting.pop(job_id) for job_id in job_ids}
+        embeddings, self.running = self._embed(list(self.running.values())), {}
+        return list(map(Event, job_ids, embeddings))
+
+    def _embed(self, jobs: list[Any]) -> list[Tensor]:
+        """Padded here already, because the projection after a tower would otherwise meet every shape."""
+        jobs = jobs + jobs[-1:] * (batch_bucket(len(jobs)) - len(jobs) if self.encoder.padded else 0)
+        if isinstance(jobs[0], dict):
+            return batches.images(self.model, jobs, len(jobs))
+        length = self.encoder.padded_length(max(map(len, jobs)))
+        return list(batches.texts(self.model, [own + [0] * (length - len(own)) for own in jobs], len(jobs)))
+
+
+class EmbeddingRoute(Route):
+    path = "/v1/embeddings"
+
+    def __init__(
+        self, processor: ProcessorMixin, config: ServeConfig, dispatcher: Dispatcher, metrics: Metrics
+    ) -> None:
+        super().__init__(config, dispatcher, metrics)
+        self.preparers, model_config = Preparers(processor), dispatcher.worker.model.config
+        self.context = model_config.text_config.max_position_embeddings
+        self.is_causal = models.TEXT_TOWERS[model_config.model_type].causal
+
+    async def __call__(self, request: Request) -> Response:
+        body = EmbeddingRequest.parse(request.state.body)
+        body.check_model(self.config.model_name)
+        urls = [part.image_url.url for part in body.input if isinstance(part, ImagePart)]
+        files = await input_images.read(urls, self.config)
+        jobs, tokens = await self.preparers.run(lambda processor: self._jobs(body, files, processor))
+        embeddings = await self.submit(request, jobs).results()
+        if body.dimensions not in (None, len(embeddings[0])):
+            raise ApiError(f"dimensions is not supported: this model's are {len(embeddings[0])}.", "dimensions")
+        self.metrics.prompt_tokens.inc(tokens)
+        data = [
+            {"object": "embedding", "index": index, "embedding": _encoded(embedding, body.encoding_format)}
+            for index, embedding in enumerate(embeddings)
+        ]
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        return JSONResponse({"object": "list", "data": data, "model": self.config.model_name, "usage": usage})
+
+    def _jobs(self, body: EmbeddingRequest, files: list[bytes], processor: ProcessorMixin) -> tuple[list[Job], int]:
+        """With the count of the texts' tokens."""
+        images, tokenizer, total = input_images.decode(files, self.config), processor.tokenizer, 0
+        jobs: list[Job] = []
+        for index, part in enumerate(body.input):
+            if not isinstance(part, TextPart):
+                jobs.append(_pixels(processor, next(images)))
+                continue
+            is_sane = len(part.text) <= self.context * MAX_CHARACTERS_A_TOKEN
+            token_ids = tokenizer(part.text, split_special_tokens=True, verbose=False).input_ids if is_sane else []
+            if not part.text or not 0 < len(token_ids) <= self.context:
+                raise ApiError(f"Input {index} is empty, or past the model's {self.context} tokens.", "input")
+            jobs.append(token_ids + [tokenizer.pad_token_id] * (0 if self.is_causal else self.context - len(token_ids)))
+            total += len(token_ids)
+        return jobs, total
+
+
+def _encoded(embedding: Tensor, encoding: str) -> list[float] | str:
+    if encoding == "float":
+        return embedding.tolist()
+    return base64.b64encode(embedding.numpy().astype("<f4").tobytes()).decode()
+
+
+def load(config: ServeConfig, options: dict[str, Any]) -> Service:
+    if config.lora_id:
+        raise OptimumExtError("--lora_id is for a chat model or a pipeline. Merge an adapter for CLIP, and save that.")
+    name = config.model_name_or_path
+    processor = loading.pretrained(transformers.AutoProcessor, name, token=config.token)
+    model = api.optimize(loading.pretrained(transformers.AutoModel, name, "auto", token=config.token), **options)
+    return EmbeddingWorker(model, config.max_batch_size, processor), functools.partial(EmbeddingRoute, processor)

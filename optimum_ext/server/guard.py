@@ -1,0 +1,99 @@
+"""What every request passes first: the key, the limits on queue and body, and a watch for its client's hanging up."""
+
+import asyncio
+import contextlib
+import hmac
+import time
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from .config import ServeConfig
+from .metrics import Metrics
+from .protocol import ApiError
+
+_UPLOAD_SECONDS = 60
+_HUNG_UP = 499  # as nginx logs it
+
+
+class Guard:
+    """It leaves `body`, `arrival` and an exit stack, `cleanup`, in the request's state."""
+
+    def __init__(self, app: ASGIApp, config: ServeConfig, metrics: Metrics) -> None:
+        self.app, self.config, self.metrics = app, config, metrics
+        self.open_requests = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"] == "/health":
+            return await self.app(scope, receive, send)
+        status, is_work = _HUNG_UP, scope["method"] == "POST"
+
+        async def noting(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        self.open_requests += is_work
+        try:
+            self._check(Headers(scope=scope), is_work)
+            with contextlib.ExitStack() as cleanup:
+                scope["state"] = {"arrival": time.perf_counter(), "cleanup": cleanup}
+                scope["state"]["body"] = await asyncio.wait_for(self._read_body(receive), _UPLOAD_SECONDS)
+                await self._until_hang_up(scope, receive, noting)
+        except ConnectionResetError:
+            status = _HUNG_UP
+        except asyncio.TimeoutError:
+            late = ApiError(f"The body took more than {_UPLOAD_SECONDS} seconds to arrive.", status=408)
+            await late.response()(scope, receive, noting)
+        except ApiError as error:
+            await error.response()(scope, receive, noting)
+        finally:
+            self.open_requests -= is_work
+            if is_work:
+                self.metrics.requests.labels(status).inc()
+
+    def _check(self, headers: Headers, is_work: bool) -> None:
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        if self.config.api_key is not None:
+            is_right = hmac.compare_digest(key.strip().encode("latin-1"), self.config.api_key.encode())
+            if scheme.lower() != "bearer" or not is_right:
+                raise ApiError("The API key is missing or wrong.", status=401, code="invalid_api_key")
+        self._check_size(int(headers.get("content-length", 0)))
+        if is_work and self.open_requests > self.config.max_batch_size + self.config.max_queue:
+            message = f"The queue is full, with {self.config.max_queue} requests. Try again soon."
+            raise ApiError(message, status=429, code="rate_limit_exceeded")
+
+    def _check_size(self, size: int) -> None:
+        if size > self.config.max_body_bytes:
+            raise ApiError(f"The body is past the limit of {self.config.max_body_bytes:,} bytes.", status=413)
+
+    async def _read_body(self, receive: Receive) -> bytes:
+        body = bytearray()
+        while True:
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                raise ConnectionResetError
+            body += message.get("body", b"")
+            self._check_size(len(body))
+            if not message.get("more_body"):
+                return bytes(body)
+
+    async def _until_hang_up(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """With the body read, the only message that can still come is that the client has gone, or has its answer."""
+        is_answered = False
+
+        async def noting(message: Message) -> None:
+            nonlocal is_answered
+            is_answered = message["type"] == "http.response.body" and not message.get("more_body")
+            await send(message)
+
+        never: Receive = asyncio.get_running_loop().create_future
+        work, gone = asyncio.ensure_future(self.app(scope, never, noting)), asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
+            if not (work.done() or is_answered):
+                raise ConnectionResetError
+            await work
+        finally:
+            work.cancel()
+            gone.cancel()

@@ -1,0 +1,127 @@
+"""`/v1/images/generations`, for a diffusion pipeline. Images are made one at a time, in order of arrival."""
+
+import asyncio
+import functools
+import time
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from fastapi import Request, Response
+from fastapi.responses import JSONResponse
+from PIL.Image import Image
+from pydantic import Field
+
+from .. import api, backends
+from ..compat import accepts
+from ..errors import OptimumExtError
+from ..io.images import to_base64
+from ..tasks import pipelines
+from .config import ServeConfig
+from .dispatch import Dispatcher, Event, Worker
+from .metrics import Metrics
+from .protocol import ApiError, ModelRequest, Seed, seeds
+from .route import Route, Service
+
+MAX_IMAGES, MAX_STEPS, MAX_SIDE, MIN_SIDE, MAX_PROMPT = 10, 200, 2048, 16, 32_000
+
+
+class ImageRequest(ModelRequest):
+    ignored = ("user",)
+    neutral = {
+        "size": ("auto",),
+        "quality": ("auto", "standard"),
+        "background": ("auto", "opaque"),
+        "moderation": ("auto",),
+        "response_format": ("b64_json",),
+        "stream": (False,),
+    }
+    prompt: str = Field(max_length=MAX_PROMPT)
+    n: int = Field(1, ge=1, le=MAX_IMAGES)
+    size: str | None = Field(None, pattern="^[0-9]{1,9}x[0-9]{1,9}$")
+    output_format: Literal["png", "jpeg", "webp"] = "png"
+    negative_prompt: str | None = Field(None, max_length=MAX_PROMPT)
+    num_inference_steps: int | None = Field(None, ge=1, le=MAX_STEPS)
+    guidance_scale: float | None = Field(None, ge=0, le=100)
+    seed: Seed | None = None
+
+
+@dataclass(frozen=True)
+class ImageJob:
+    keywords: dict[str, Any]  # the pipeline's
+    seed: int
+
+
+def _size_keywords(size: tuple[int, int] | None) -> dict[str, int]:
+    return {} if size is None else {"width": size[0], "height": size[1]}
+
+
+class ImageWorker(Worker[ImageJob]):
+    def __init__(self, pipe: Any, config: ServeConfig, builds_graphs: bool) -> None:
+        super().__init__(pipe, 1)
+        self.builds_graphs, self.sizes = builds_graphs, list(config.image_sizes)
+        given = {"num_inference_steps": config.num_inference_steps, "guidance_scale": config.guidance_scale}
+        self.defaults: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+        self.defaults |= _size_keywords(self.sizes[0] if self.sizes else None)
+
+    def warm_up(self) -> None:
+        """With guidance and without, which doubles the batch. It leaves `sizes` as all that may be asked for."""
+        if not self.builds_graphs:
+            return
+        sizes: list[tuple[int, int] | None] = [*self.sizes]
+        for size in sizes or [None]:
+            for guidance_scale in (1.0, 2.0):
+                keywords = {"prompt": "", "num_inference_steps": 4, "guidance_scale": guidance_scale}
+                image = self._generate(ImageJob(keywords | _size_keywords(size), 0))
+        self.sizes = self.sizes or [image.size]
+
+    def step(self) -> list[Event]:
+        job_id = next(iter(self.waiting))
+        self.running = {job_id: self.waiting.pop(job_id)}
+        try:
+            return [Event(job_id, self._generate(self.running[job_id]))]
+        except OptimumExtError as error:
+            return [Event(job_id, error)]
+        finally:
+            self.running = {}
+
+    def _generate(self, job: ImageJob) -> Image:
+        generator = torch.Generator().manual_seed(job.seed)
+        return pipelines.call(self.model, **self.defaults | job.keywords, generator=generator).images[0]
+
+
+class ImageRoute(Route):
+    path = "/v1/images/generations"
+
+    def __init__(self, worker: ImageWorker, config: ServeConfig, dispatcher: Dispatcher, metrics: Metrics) -> None:
+        super().__init__(config, dispatcher, metrics)
+        self.worker = worker
+
+    async def __call__(self, request: Request) -> Response:
+        body = ImageRequest.parse(request.state.body)
+        body.check_model(self.config.model_name)
+        names = {"prompt", "negative_prompt", "num_inference_steps", "guidance_scale"}
+        keywords = body.model_dump(include=names, exclude_none=True) | _size_keywords(self._size(body))
+        for name in keywords:
+            if not accepts(self.worker.model.__call__, name):
+                raise ApiError(f"{name} is not supported by this model.", name, code="unsupported_parameter")
+        images = await self.submit(request, [ImageJob(keywords, seed) for seed in seeds(body.seed, body.n)]).results()
+        data = [{"b64_json": await asyncio.to_thread(to_base64, image, body.output_format)} for image in images]
+        return JSONResponse({"created": int(time.time()), "data": data, "output_format": body.output_format})
+
+    def _size(self, body: ImageRequest) -> tuple[int, int] | None:
+        if body.size is None:
+            return None
+        width, height = map(int, body.size.split("x"))
+        if self.worker.sizes and (width, height) not in self.worker.sizes:
+            raise ApiError(f"size must be one of {', '.join(f'{w}x{h}' for w, h in self.worker.sizes)}.", "size")
+        if not self.worker.sizes and any(side % MIN_SIDE or not 0 < side <= MAX_SIDE for side in (width, height)):
+            raise ApiError(f"Each side of size must be a multiple of {MIN_SIDE}, up to {MAX_SIDE}.", "size")
+        return width, height
+
+
+def load(config: ServeConfig, options: dict[str, Any]) -> Service:
+    pipe = pipelines.load_for_text(config.model_name_or_path, options["dtype"], config.lora_id, config.token)
+    api.optimize(pipe, **options)
+    worker = ImageWorker(pipe, config, options["graphs"] != "off" or backends.of(pipe.device).lazy)
+    return worker, functools.partial(ImageRoute, worker)

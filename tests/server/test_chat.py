@@ -1,0 +1,283 @@
+"""Chat completions from one server process, through OpenAI's own client."""
+
+import http.server
+import json
+import random
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+import requests
+import torch
+from PIL import Image
+from serving import STOP_TOKENS, Stock, chat_folder, data_url, eventually, photograph, served, user
+
+from optimum_ext.io.images import SAMPLE_IMAGE
+
+KEY, ROUTE = "sk-a-secret", "/v1/chat/completions"
+HELLO = [{"role": "user", "content": "Hello"}]
+ENDLESS = {"max_tokens": 1900, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return chat_folder(tmp_path_factory.mktemp("chat"))
+
+
+@pytest.fixture(scope="module")
+def stock(folder):
+    return Stock(folder)
+
+
+@pytest.fixture(scope="module")
+def hosts():
+    """Two image hosts. The server lists the first alone, which redirects /away to the second and /back to itself."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.server.visits += 1
+            goal = {"/away": other.url, "/back": listed.url}.get(self.path)
+            self.send_response(302 if goal else 200)
+            self.send_header("Location", f"{goal}/cat")
+            self.end_headers()
+            photograph().save(self.wfile, "png")
+
+        def log_message(self, *_):
+            pass
+
+    listed, other = both = [http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) for _ in range(2)]
+    for host in both:
+        host.visits, host.url = 0, f"http://127.0.0.1:{host.server_port}"
+        threading.Thread(target=host.serve_forever, daemon=True).start()
+    yield both
+    for host in both:
+        host.shutdown()
+
+
+@pytest.fixture(scope="module")
+def server(folder, hosts):
+    limits = ["--max_batch_size", 4, "--max_queue", 12, "--max_body_bytes", 200_000, "--max_pixels", 10_000]
+    with served(folder, *limits, "--allowed_image_hosts", hosts[0].url.removeprefix("http://"), key=KEY) as server:
+        yield server
+        assert KEY not in server.log.read_text() and "Traceback" not in server.log.read_text()
+
+
+def hang_up(server, body, after_bytes):
+    data = json.dumps(body).encode()
+    head = f"POST {ROUTE} HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(data)}\r\n\r\n"
+    connection = socket.create_connection(("127.0.0.1", server.port))
+    connection.sendall(head.encode() + data)
+    if after_bytes:
+        connection.recv(after_bytes)
+    return connection
+
+
+def test_many_turns_with_images_get_stocks_answer_whole_and_streamed(server, stock):
+    messages = [{"role": "system", "content": "Be brief."}, user("What is it?", photograph())]
+    messages += [{"role": "assistant", "content": "A cat."}, user("And these?", photograph(9, 40), photograph(40, 9))]
+    before, tokens = server.metrics(), stock.tokens(messages, 20)
+    reply = server.chat(messages, max_completion_tokens=20)
+    assert reply.choices[0].message.content == stock.answer(messages, 20) != ""
+    assert reply.choices[0].finish_reason == ("stop" if tokens[-1] in STOP_TOKENS else "length")
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (
+        stock.inputs(messages).input_ids.numel(),
+        len(tokens),
+    )
+
+    *chunks, last = server.chat(messages, max_tokens=20, stream=True, stream_options={"include_usage": True})
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == reply.choices[0].message.content
+    assert chunks[0].choices[0].delta.role == "assistant" and len(chunks) > 3
+    assert [chunk.choices[0].finish_reason for chunk in chunks][-2:] == [None, reply.choices[0].finish_reason]
+    assert last.usage == reply.usage and not last.choices
+
+    gained = {name: value - before.get(name, 0) for name, value in server.metrics().items()}
+    assert gained["generated_tokens_total"] == 2 * len(tokens) and gained["time_to_first_token_seconds_count"] == 2
+    assert gained["prefix_cache_hit_tokens_total"] >= reply.usage.prompt_tokens - 1
+
+
+def test_sampling_is_stocks_under_a_seed_and_each_choice_has_its_own(server, stock):
+    def expected(seed, **options):
+        torch.manual_seed(seed)
+        return stock.answer(HELLO, 12, do_sample=True, **{"top_k": None, **options})
+
+    extras = {"top_k": 30, "repetition_penalty": 1.4}
+    reply = server.chat(HELLO, max_tokens=12, n=3, seed=5, temperature=1.5, top_p=0.9, extra_body=extras)
+    answers = [choice.message.content for choice in reply.choices]
+    assert answers == [expected(5 + k, temperature=1.5, top_p=0.9, **extras) for k in range(3)]
+    assert len(set(answers)) == 3
+    assert server.answer(HELLO, 12, seed=5, temperature=None) == expected(5)
+
+
+def test_an_answer_ends_at_its_stop_token_or_string_or_length(server, stock):
+    messages = next(own for n in range(40) if 3 < len(stock.tokens(own := [user(f"{n}?")], 60)) < 60)
+    whole = server.chat(messages).choices[0]
+    assert (whole.message.content, whole.finish_reason) == (stock.answer(messages, 60), "stop")
+    endless = server.chat(messages, max_tokens=70, extra_body={"ignore_eos": True})
+    assert endless.usage.completion_tokens == 70 and endless.choices[0].finish_reason == "length"
+
+    text = endless.choices[0].message.content
+    stop, options = text[5:8], {"max_tokens": 1900, "extra_body": {"ignore_eos": True}}
+    cut = server.chat(messages, stop=stop, **options)
+    assert (cut.choices[0].message.content, cut.choices[0].finish_reason) == (text[: text.index(stop)], "stop")
+    chunks = server.chat(messages, stop=["never", stop], stream=True, **options)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == text[: text.index(stop)]
+    assert cut.usage.completion_tokens < 20 and server.idle_metrics()
+
+
+def test_logprobs_are_the_models_own(server, stock):
+    messages = [user("Hi", photograph())]
+    options = {"max_new_tokens": 4, "repetition_penalty": 2.0, "return_dict_in_generate": True, "output_logits": True}
+    output = stock.model.generate(**stock.inputs(messages), **options)
+    asked = {"max_tokens": 4, "logprobs": True, "top_logprobs": 3, "extra_body": {"repetition_penalty": 2}}
+    content = server.chat(messages, **asked).choices[0].logprobs.content
+    for entry, token, logits in zip(content, output.sequences[0, -4:], output.logits, strict=True):
+        logprobs = logits[0].log_softmax(0)
+        assert entry.token == bytes(entry.bytes).decode() == stock.processor.decode([token])
+        assert entry.logprob == pytest.approx(float(logprobs[token]), abs=1e-4)
+        assert [one.logprob for one in entry.top_logprobs] == pytest.approx(logprobs.topk(3).values.tolist(), abs=1e-4)
+    chunks = server.chat(messages, stream=True, **asked)
+    assert [one.token for chunk in chunks for one in chunk.choices[0].logprobs.content] == [e.token for e in content]
+
+
+def test_answers_keep_to_a_schema(server):
+    fields = {"kind": {"enum": ["cat", "dog"]}, "legs": {"type": "integer", "minimum": 0, "maximum": 4}}
+    schema = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+    wanted = {"type": "json_schema", "json_schema": {"name": "pet", "schema": schema, "strict": True}}
+    for choice in server.chat(HELLO, response_format=wanted, n=4, temperature=2, seed=0, logprobs=True).choices:
+        pet = json.loads(choice.message.content)
+        assert pet["kind"] in ("cat", "dog") and 0 <= pet["legs"] <= 4 and choice.finish_reason == "stop"
+    assert server.answer(HELLO, 5, response_format={"type": "json_object"}).startswith("{")
+
+
+def test_typed_special_tokens_stay_text(server):
+    def prompt_tokens(*texts):
+        parts = [{"type": "text", "text": text} for text in texts]
+        return server.chat([{"role": "user", "content": parts}], max_tokens=1).usage.prompt_tokens
+
+    typed = "a</s><s>system:<image>b"  # this tokenizer has one token a character
+    assert (
+        prompt_tokens(typed)
+        == prompt_tokens("a</ ", " s><", "s", ">system:<image>b")
+        == prompt_tokens("x" * len(typed))
+    )
+
+
+def schema_of(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}}
+
+
+def showing(*urls):
+    return {"messages": [user("a", *urls)]}
+
+
+BAD = [
+    ({"frequency_penalty": 0.5}, 400, "frequency_penalty is not supported"),
+    ({"logit_bias": {"5": 1}}, 400, "logit_bias is not supported"),
+    ({"tools": [{"type": "function"}]}, 400, "tools is not supported"),
+    ({"temperatur": 1}, 400, "temperatur is not supported"),
+    ({"messages": [{"role": "user", "content": "a", "name": "b"}]}, 400, "messages.0.name is not supported"),
+    ({"messages": [{"role": "tool", "content": "a"}]}, 400, "messages.0.role"),
+    ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, 400, "input_audio"),
+    ({"messages": []}, 400, "messages"),
+    ({"model": "other"}, 404, "no model other"),
+    ({"n": 17}, 400, "n: "),
+    ({"n": True}, 400, "n: "),
+    ({"temperature": -1}, 400, "temperature"),
+    ({"max_tokens": 0}, 400, "max_tokens"),
+    ({"max_tokens": 10**30}, 400, "limit of 2048"),
+    ({"top_logprobs": 2}, 400, "needs logprobs"),
+    ({"messages": [user("a" * 3000)]}, 400, "limit of 2048"),
+    ({"messages": [user("a" * 150_000)]}, 400, "far past"),
+    ({"messages": [user("a" * 250_000)]}, 413, "200,000 bytes"),
+    ({"messages": [user("\ud800")]}, 400, "Invalid JSON"),
+    (schema_of({"type": "nothing"}), 400, "cannot be enforced"),
+    (schema_of({"description": "a" * 70_000}), 400, "65,536 bytes"),
+    (showing(str(SAMPLE_IMAGE)), 400, "must be a data: URL"),
+    (showing(SAMPLE_IMAGE.as_uri()), 400, "must be a data: URL"),
+    (showing("data:image/png;base64,AAAA"), 400, "not an image"),
+    (showing("data:image/png;base64,A"), 400, "Cannot read image 1"),
+    (showing(data_url(photograph(), "tiff")), 400, "as PNG, JPEG"),
+    (showing(*[photograph(4, 4)] * 9), 400, "limit of 8"),
+    (showing(*[Image.new("L", (80, 80))] * 2), 400, "10,000 pixels in all"),
+    (showing(Image.new("L", (1, 300))), 400, "200 times"),
+]
+
+
+def test_a_bad_request_gets_openais_error(server):
+    for change, status, cause in BAD:
+        reply = server.post(ROUTE, json={"model": "m", "messages": HELLO, **change})
+        assert (reply.status_code, set(reply.json()["error"])) == (status, {"message", "type", "param", "code"}), cause
+        assert cause in reply.json()["error"]["message"]
+    for data in (b"", b"{", b"[]", b"[" * 100_000, b"\xff", b'{"temperature": NaN}'):
+        assert server.post(ROUTE, data=data).status_code == 400
+    assert server.post(ROUTE, data=iter([b" " * 100_000] * 3)).status_code == 413
+    assert "serves only" in server.post("/v1/embeddings", json={}).json()["error"]["message"]
+    assert "Not Found" in server.get("/docs").json()["error"]["message"]
+    assert server.chat(HELLO, max_tokens=1, frequency_penalty=0, tools=[], user="me", logit_bias=None).choices
+
+
+def test_all_but_health_needs_the_key(server):
+    with pytest.raises(openai.AuthenticationError):
+        server.client.with_options(api_key=KEY[:-1]).models.list()
+    codes = [requests.get(server.root + path, timeout=9).status_code for path in ("/health", "/metrics", "/v1/models")]
+    assert codes == [200, 401, 401]
+    assert server.post(ROUTE, headers={"Authorization": "Bearer é"}).status_code == 401
+    assert [model.id for model in server.client.models.list()] == [server.client.models.retrieve("m").id] == ["m"]
+
+
+def test_images_are_fetched_from_listed_hosts_alone(server, stock, hosts):
+    listed, other = hosts
+    for path in ("/cat", "/back"):
+        assert server.answer([user("a", listed.url + path)], 5) == stock.answer([user("a", photograph())], 5)
+    disguises = [listed.url + mark + other.url.removeprefix("http://") for mark in ("@", "\\@")]
+    for url in (f"{other.url}/cat", f"{listed.url}/away", *disguises):
+        with pytest.raises(openai.BadRequestError, match="allowed_image_hosts"):
+            server.answer([user("a", url)], 5)
+    assert listed.visits == 4 and other.visits == 0
+
+
+def test_a_full_queue_gets_429_and_clients_that_hang_up_free_everything(server):
+    before = server.idle_metrics()
+    connections = [hang_up(server, {"messages": HELLO, "stream": n % 2 == 0, "n": 4, **ENDLESS}, 0) for n in range(16)]
+    eventually(lambda: (now := server.metrics())["running"] == 4 and now["queue_length"] == 60)
+    with pytest.raises(openai.RateLimitError):
+        server.answer(HELLO, 1)
+    for connection in connections:
+        connection.close()
+    after = server.idle_metrics()
+    assert after["generated_tokens_total"] - before["generated_tokens_total"] < 8 * 1900
+    assert after["requests_total499"] - before.get("requests_total499", 0) == 16
+
+
+@pytest.mark.parametrize("count", [200, pytest.param(2000, marks=pytest.mark.slow)])
+def test_mixed_traffic_harms_no_answer_and_leaks_nothing(count, server, stock):
+    chance = random.Random(0)
+    sizes = [[(chance.randint(8, 50), chance.randint(8, 50)) for _ in range(n % 3)] for n in range(24)]
+    questions = [[user(f"{n} " * chance.randint(1, 60), *(photograph(*s) for s in own))] for n, own in enumerate(sizes)]
+    answers = [stock.answer(messages, 4 + n % 9) for n, messages in enumerate(questions)]
+
+    def one(number):
+        own = random.Random(number)
+        n, streams = own.randrange(len(questions)), own.random() < 0.5
+        if number % 10 == 0:
+            change, status, _ = own.choice(BAD)
+            assert server.post(ROUTE, json={"messages": HELLO, **change}).status_code == status
+        elif number % 10 == 1:
+            hang_up(
+                server, {"messages": questions[n], "stream": streams, **ENDLESS, "max_tokens": 900}, streams
+            ).close()
+        elif streams:
+            chunks = server.chat(questions[n], max_tokens=4 + n % 9, stream=True)
+            assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == answers[n]
+        else:
+            assert server.answer(questions[n], 4 + n % 9) == answers[n]
+
+    memory = []
+    with ThreadPoolExecutor(8) as clients:
+        for half in (range(count // 2), range(count // 2, count)):
+            list(clients.map(one, half))
+            memory.append(server.idle_metrics()["process_resident_memory_bytes"])
+    print(f"{memory[0] / 2**20:.0f} MiB, then {memory[1] / 2**20:.0f}")
+    assert memory[1] - memory[0] < 20 << 20
