@@ -96,6 +96,6 @@ def run(args: Namespace) -> None:
     with tempfile.TemporaryDirectory(prefix="optimum-ext-recipes-") as empty:
         recipes = Path(empty) if args.graph_dir else None  # so that the saved folder holds this pipeline's alone
         flags.settle_mode(args, fp8=bool(args.quant_config), sharding=not args.distributed, recipes=recipes)
-        from ..tasks import text_to_image
+        from ..tasks.diffusion import job
 
-        text_to_image.run(flags.to_config(text_to_image.TextToImageConfig, args))
+        job.run(flags.to_config(job.TextToImageConfig, args))

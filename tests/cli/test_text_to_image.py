@@ -113,16 +113,16 @@ def test_a_lora_at_its_scale_and_the_saved_pipeline(pipeline_folder, tmp_path):
 
 
 def test_an_interrupted_run_keeps_its_images(pipeline_folder, tmp_path, monkeypatch):
-    from optimum_ext.tasks import text_to_image
+    from optimum_ext.tasks.diffusion import job
 
-    real = text_to_image._generate
+    real = job._generate
 
     def interrupted(pipe, rows, *rest):
         if rows[0]["prompt"] == "c":
             raise KeyboardInterrupt
         return real(pipe, rows, *rest)
 
-    monkeypatch.setattr(text_to_image, "_generate", interrupted)
+    monkeypatch.setattr(job, "_generate", interrupted)
     assert main(["text-to-image", *command(pipeline_folder("sd"), tmp_path, "--prompts", "a", "b", "c")]) == 130
     assert sorted(path.name for path in tmp_path.iterdir()) == ["image_1.png", "image_2.png"]
 

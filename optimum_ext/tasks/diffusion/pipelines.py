@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from PIL import Image
 
-from .. import models
-from ..compat import accepts
-from ..errors import OptimumExtError, require
-from ..io import loading
-from ..io.images import load_image
-from ..options import SCHEDULERS
-from .device import DeviceConfig
+from ... import models
+from ...compat import accepts
+from ...errors import OptimumExtError, require
+from ...io import loading
+from ...io.images import load_image
+from ...options import SCHEDULERS
+from ..device import DeviceConfig
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,16 +12,16 @@ import torch
 from PIL.PngImagePlugin import PngInfo
 from tqdm import tqdm
 
-from .. import api, backends
-from ..backends.base import Backend
-from ..compat import accepts
-from ..errors import OptimumExtError, warn
-from ..graphs import manifest, saved
-from ..io import files, folders, profiling
-from ..parallel import group
-from ..quantization.config import find as find_fp8_config
+from ... import api, backends
+from ...backends.base import Backend
+from ...compat import accepts
+from ...errors import OptimumExtError, warn
+from ...graphs import manifest, saved
+from ...io import files, folders, profiling
+from ...parallel import group
+from ...quantization.config import find as find_fp8_config
+from ..device import describe_device
 from . import pipelines
-from .device import describe_device
 
 RESULTS_VERSION = 1
 _MOST_IMAGES = 10_000_000
