@@ -15,11 +15,11 @@ from .diffusion import network, pipeline
 from .embedding import towers
 from .errors import OptimumExtError, warn
 from .generation import generate, many
-from .generation.runtime import add_cache_writers, runtime_of
+from .generation.runtime import Generating, add_cache_writers, runtime_of
 from .graphs import saved
 from .graphs.runtime import forward_from_host
 from .options import MAX_GRAPHS, PatchOptions, RunOptions, check_positive
-from .parallel import group, shard
+from .parallel import group, sequence, shard, teams
 from .patches import dense, record
 from .patches.moving import move
 from .reporting import Report, describe, obstacle
@@ -67,6 +67,8 @@ def optimize(
     max_graphs: int = MAX_GRAPHS,
     prefix_cache: bool | int = True,
     kv_cache_bytes: int | None = None,
+    distributed_cfg: bool = False,
+    context_parallel_size: int = 1,
     **patch_options: Any,
 ) -> T:
     """Prepare a model or pipeline for inference, in place: patch, shard, move, quantize, then graphs.
@@ -94,13 +96,16 @@ def optimize(
     mode = backend.graph_mode(graphs)
     if mode == "off":
         options = dataclasses.replace(options, graphs="off")
-    if ranks > 1:
-        backend.check_collectives(mode)
     whole = _unwrapped(target)
+    team_size = _check_teams(whole, tensor_parallel, distributed_cfg, context_parallel_size)
+    if ranks > 1 or context_parallel_size > 1:
+        backend.check_collectives(mode)
     components = patches.components(whole).values()
     patches.check_not_final(whole, "optimize")
     if any(type(module).__module__.startswith("optimum.habana") for _, module in patches.named_modules(whole)):
         raise OptimumExtError("This model is optimum-habana's. Drop adapt_transformers_to_gaudi(), or only call patch.")
+    if ranks > 1:
+        shard.check(whole)
     fp8 = config and quantization.Quantization(whole, config, place, dtype, ranks)
 
     patches.patch(
@@ -115,11 +120,18 @@ def optimize(
         group.join(place)
         fp8.apply()
     shard.gather_logits(whole)
+    if team_size > 1:
+        group.join(place)
+        group.share_random_state(team_size)
+    is_pipeline, denoisers = not isinstance(whole, nn.Module), patches.main_models(whole).values()
+    shared = dataclasses.replace(options, context_ranks=context_parallel_size, shares_guidance=distributed_cfg)
     for model in components:
         if backend.has_own_linear:
             dense.apply(model, widen=backend.compute_dtype(dtype) != dtype)
-        _install_runtimes(model, options)
-    if not isinstance(whole, torch.nn.Module):
+        if context_parallel_size > 1 and model in denoisers:
+            sequence.split(model, context_parallel_size, place)
+        _install_runtimes(model, shared if model in denoisers else options, is_pipeline)
+    if is_pipeline:
         pipeline.install(whole)
     backend.step()
     if reason := obstacle(whole):
@@ -175,8 +187,27 @@ def _unwrapped(target: Any) -> Any:
     return target.get_base_model() if hasattr(target, "get_base_model") else target
 
 
-def _install_runtimes(model: nn.Module, options: RunOptions) -> None:
-    record.record_of(model).is_optimized = True
+def _check_teams(target: Any, tensor_parallel: bool, distributed_cfg: bool, context_parallel_size: int) -> int:
+    """How many ranks make one image, other than by sharding."""
+    check_positive("context_parallel_size", context_parallel_size)
+    team_size = teams.size(distributed_cfg, context_parallel_size)
+    if team_size > 1 and tensor_parallel:
+        raise OptimumExtError("tensor_parallel takes all ranks, so not with distributed_cfg or context_parallel_size.")
+    if distributed_cfg and pipeline.family_of(target) is None:
+        raise OptimumExtError(
+            f"distributed_cfg needs a stock pipeline of a supported family, not {type(target).__name__}."
+        )
+    for model in patches.main_models(target).values() if context_parallel_size > 1 else ():
+        sequence.check(model, context_parallel_size)
+    return team_size
+
+
+def _install_runtimes(model: nn.Module, options: RunOptions, in_pipeline: bool) -> None:
+    state = record.record_of(model)
+    state.is_optimized = True
+    if in_pipeline and models.is_text_encoder(model) and state.kind is not Generating:
+        network.install(model, options)
+        return
     if hasattr(model, "lm_head") and hasattr(model, "generate"):
         generate.install(model, options)
         return

@@ -42,6 +42,8 @@ class RunOptions:
     ranks: int = 1
     quantized: bool = False
     measuring: bool = False  # FP8 observers are watching: they must see every real value and no padding
+    context_ranks: int = 1  # that share a denoiser's tokens
+    shares_guidance: bool = False
 
     def __post_init__(self) -> None:
         if self.graphs not in GRAPH_MODES:

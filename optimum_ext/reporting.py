@@ -4,6 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from torch import nn
+
 from . import backends, models, patches
 from .generation.runtime import Generating
 from .graphs.runtime import device_of
@@ -55,7 +57,10 @@ class Report:
 
 def obstacle(target: Any) -> str | None:
     """Why a pipeline's denoiser, or a model, would not take the fast path now."""
-    main = patches.main_model(target)
+    return next(filter(None, (_obstacle(target, main) for main in patches.main_models(target).values())), None)
+
+
+def _obstacle(target: Any, main: nn.Module) -> str | None:
     states = {module: state for module in main.modules() if (state := record.find(module))}
     runtimes = [state.kind.of(module) for module, state in states.items() if state.kind]
     is_whole = main in states and states[main].kind

@@ -70,7 +70,7 @@ def llava_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def pipeline_folder(tmp_path_factory):
-    """Takes "sd", "sdxl", "sana" or "flux". The folder's name does not tell the family."""
+    """Takes the name of a pipeline in `checkpoints`. The folder's name does not tell the family."""
     import checkpoints
 
     @functools.cache

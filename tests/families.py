@@ -9,6 +9,7 @@ import torch
 import transformers
 import vlms
 
+from optimum_ext import compat_diffusers
 from optimum_ext.doctor import samples
 
 TEXT_MASK = torch.tensor([[1, 1, 1, 0, 0], [1] * 5])
@@ -71,6 +72,23 @@ def flux_inputs():
     return inputs | {"img_ids": torch.arange(18.0).view(6, 3), "txt_ids": torch.zeros(5, 3)}
 
 
+def sd3_inputs():
+    inputs = {"hidden_states": torch.randn(2, 4, 4, 6), "encoder_hidden_states": torch.randn(2, 5, 56)}
+    return inputs | {"pooled_projections": torch.randn(2, 48), "timestep": torch.tensor([3.0, 700.0])}
+
+
+def qwen_image_inputs():
+    inputs = {"hidden_states": torch.randn(2, 6, 16), "encoder_hidden_states": torch.randn(2, 5, 48)}
+    inputs |= {"encoder_hidden_states_mask": TEXT_MASK, "timestep": torch.tensor([0.25, 0.5])}
+    lengths = {} if compat_diffusers.qwen_masks_text() else {"txt_seq_lens": [3, 5]}
+    return inputs | {"img_shapes": [[(1, 2, 3)]] * 2, **lengths}
+
+
+def wan_inputs():
+    inputs = {"hidden_states": torch.randn(2, 4, 2, 4, 6), "encoder_hidden_states": torch.randn(2, 5, 32)}
+    return inputs | {"timestep": torch.tensor([3, 700])}
+
+
 @dataclass(frozen=True)
 class Row:
     kind: str
@@ -78,7 +96,6 @@ class Row:
     to_case: Callable  # from that to (model, inputs, the part of its output to compare)
     processor: Callable | None = None  # of its real class, for the commands
     pipelines: tuple[str, ...] = ()  # in `checkpoints`
-    shards: bool = True
     fuses: bool = True
     prompts: Callable = samples.vlm_inputs  # from the model and rows of (text length, image sizes) to inputs
 
@@ -115,8 +132,8 @@ def dual_encoder(name, to_case=dual_encoder_case):
     return Row("dual encoder", functools.partial(samples.clip, name), to_case)
 
 
-def denoiser(build, inputs, pipelines, shards=True):
-    return Row("denoiser", build, functools.partial(denoiser_case, make_inputs=inputs), None, pipelines, shards)
+def denoiser(build, inputs, pipelines):
+    return Row("denoiser", build, functools.partial(denoiser_case, make_inputs=inputs), None, pipelines)
 
 
 FAMILIES = {
@@ -143,8 +160,11 @@ FAMILIES = {
     "internvl": processed(vlms.internvl, vlms.internvl_processor),
     "mistral3": processed(vlms.mistral3, vlms.mistral3_processor),
     "unet": denoiser(samples.unet, unet_inputs, ("sd", "sdxl")),
-    "sana": denoiser(samples.sana, sana_inputs, ("sana",), shards=False),
-    "flux": denoiser(checkpoints.flux_transformer, flux_inputs, ("flux",), shards=False),
+    "sana": denoiser(samples.sana, sana_inputs, ("sana",)),
+    "flux": denoiser(checkpoints.flux_transformer, flux_inputs, ("flux",)),
+    "sd3": denoiser(checkpoints.sd3_transformer, sd3_inputs, ("sd3",)),
+    "qwen_image": denoiser(checkpoints.qwen_image_transformer, qwen_image_inputs, ("qwen_image",)),
+    "wan": denoiser(checkpoints.wan_transformer, wan_inputs, ("wan", "wan_two_experts", "wan_5b")),
 }
 FAMILIES = {
     name: row for name, row in FAMILIES.items() if row.kind == "denoiser" or name in transformers.CONFIG_MAPPING

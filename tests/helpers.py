@@ -38,10 +38,12 @@ def draw(pipe, seed=0, **options):
         defaults |= {"use_resolution_binning": False, "complex_human_instruction": None, "height": 32, "width": 32}
     if "Sana" in type(pipe).__name__ or "Flux" in type(pipe).__name__:
         defaults = {"height": 16, "width": 16, "max_sequence_length": 12, **defaults}
+    if "QwenImage" in type(pipe).__name__:
+        defaults |= {"height": 16, "width": 16, "negative_prompt": options.get("prompt", "a cat")[::-1][:2]}
+    if "Wan" in type(pipe).__name__:
+        defaults |= {"height": 32, "width": 32, "num_frames": 5}
     pipe.set_progress_bar_config(disable=True)
-    return torch.as_tensor(
-        pipe(**{**defaults, "generator": torch.Generator().manual_seed(seed), **options}).images
-    ).cpu()
+    return torch.as_tensor(pipe(**{**defaults, "generator": torch.Generator().manual_seed(seed), **options})[0]).cpu()
 
 
 def assert_draws_as_stock(fast, stock, **options):

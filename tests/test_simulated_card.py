@@ -69,3 +69,10 @@ def test_a_mask_with_is_causal_is_refused():
     x = torch.ones(1, 1, 2, 2, device="hpu")
     with pytest.raises(AssertionError, match="together with is_causal"):
         FusedSDPA.apply(x, x, x, x, 0.0, True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex64])
+def test_wide_numbers_are_refused(dtype):
+    for make in (lambda: torch.ones(2, dtype=dtype).to("hpu"), lambda: torch.ones(2, device="hpu").to(dtype)):
+        with pytest.raises(RuntimeError, match="which the card lacks"):
+            make()

@@ -48,6 +48,7 @@ class Backend:
     accelerator = True
     trains_in_fp16 = False
     has_fp8 = False
+    has_wide_numbers = True  # float64 and complex
     collectives = "gloo"
     default_dtype = torch.bfloat16
     steps_per_read = 8  # decode steps between looks at the stop flags

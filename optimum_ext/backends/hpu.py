@@ -20,6 +20,7 @@ _LONG_QUERY = 512  # from here on the scores are worth recomputing, not storing
 
 class Hpu(Backend):
     name = "hpu"
+    has_wide_numbers = False
     collectives = "hccl"
     has_fp8 = True
     compiles_each_shape = True

@@ -36,6 +36,7 @@ def _fusion_takes(q: Tensor) -> bool:
 
 class Npu(Backend):
     name = "npu"
+    has_wide_numbers = False
     trains_in_fp16 = True
     collectives = "hccl"
 

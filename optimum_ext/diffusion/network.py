@@ -1,23 +1,26 @@
-"""A denoiser, a ControlNet or half of a VAE, called through the graph cache."""
+"""A denoiser, a ControlNet, a large text encoder or half of a VAE, called through the graph cache."""
 
 import contextlib
-import traceback
 from collections.abc import Iterator
-from dataclasses import dataclass
 from numbers import Real
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .. import models
+from .. import compat_diffusers, models
 from ..errors import Uncovered
 from ..graphs import snapshot, trees
+from ..graphs.cache import Key
 from ..graphs.runtime import Runtime, by_name
-from ..models.base.denoiser import KeysAndValues
+from ..models.base.denoiser import KeysAndValues, Plan
 from ..options import RunOptions
+from ..parallel import sequence, teams
 from ..patches import record
+from .call import PipelineCall
+from .guidance import SharedGuidance
+
+_MOST_PLANS = 4  # a step needs one for each guidance pass
 
 
 def networks(model: nn.Module) -> list[nn.Module]:
@@ -33,24 +36,16 @@ def forward(network: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return Network.of(network)(by_name(network, "forward", args, kwargs))
 
 
-@dataclass(frozen=True)
-class PipelineCall:
-    frame: FrameType  # of the pipeline's `__call__`
-    may_change_models: bool  # between two steps, as a user's callback can
-
-    @property
-    def is_caller(self) -> bool:
-        """False once it has been interrupted, and on other threads."""
-        return any(frame is self.frame for frame, _ in traceback.walk_stack(None))
-
-
 class Network(Runtime):
     def __init__(self, model: nn.Module, options: RunOptions) -> None:
         super().__init__(model, options)
         self.call: PipelineCall | None = None
         self.has_looked = False  # at the model, in that call
-        self.known: tuple[Any, ...] | None = None  # the text embeddings, what identified them, and their context
+        # Each of these holds its sources too, so that no other tensor can take their identity.
+        self.known: tuple[Any, Any, KeysAndValues] | None = None
+        self.plans: dict[Any, tuple[Any, Plan]] = {}
         self.denoiser = models.denoiser_of(model)
+        self.guidance = SharedGuidance(teams.pair(options.context_ranks)) if options.shares_guidance else None
         self.graphs.compile_by_layer(self.denoiser.layers)
         lent = set(self.denoiser.cross_attentions())
         for layer in self.graphs.layers:
@@ -62,10 +57,23 @@ class Network(Runtime):
         Between calls a weight can be written through `.data`, as fusing a LoRA does, and that leaves no trace.
         """
         with self.lock:
-            self.call, self.has_looked, self.known = call, False, None
+            self.call, self.has_looked, self.known, self.plans = call, False, None, {}
+            if self.guidance:
+                self.guidance.first = None
 
     def __call__(self, inputs: dict[str, Any]) -> Any:
-        if not self.training(*inputs.values()):
+        if self.guidance is None or not (self.call and self.call.is_caller):
+            return self._whole(inputs)
+        if not (self.call.is_known and self.call.is_guided):
+            self.note_slow_path("this call has no guidance passes to share, so both ranks do the same work")
+            return self._whole(inputs)
+        if not self.denoiser.batches_guidance:
+            return self.guidance.in_two_calls(self._whole, inputs, self.device)
+        rows = len(inputs["sample" if "sample" in inputs else "hidden_states"])
+        return self._whole(inputs) if rows % 2 else self.guidance.in_one_batch(self._whole, inputs, rows)
+
+    def _whole(self, inputs: dict[str, Any]) -> Any:
+        if self.denoiser.takes(inputs) and not self.training(*inputs.values()):
             try:
                 with self.exclusive():
                     result = self._run(inputs)
@@ -74,45 +82,84 @@ class Network(Runtime):
                 self.note_slow_path(f"{reason}, so it runs without graphs")
         return record.stock(self.model, "forward")(**trees.moved(inputs, self.device))
 
-    def _run(self, inputs: dict[str, Any]) -> Any:
+    def _run(self, given: dict[str, Any]) -> Any:
         in_pipeline = self.call is not None and self.call.is_caller
-        is_first = not (in_pipeline and self.has_looked)
-        if is_first or (self.call and self.call.may_change_models):
-            if self.refresh() or is_first:
-                self.known = None
-                self.graphs.invalidate_inputs()
-            self.has_looked = in_pipeline
-        scale = _lora_scale(inputs)
+        self._look(in_pipeline)
+        plan, scale = self._plan(given), _lora_scale(given)
         names = self.denoiser.tensor_arguments
-        numbers = {name: torch.tensor(float(inputs[name])) for name in names if isinstance(inputs.get(name), Real)}
-        context = self._context(inputs.get("encoder_hidden_states"), scale) if in_pipeline else None
+        numbers = {name: torch.tensor(float(given[name])) for name in names if isinstance(given.get(name), Real)}
+        context = self._context(given.get("encoder_hidden_states"), scale) if in_pipeline else None
         # diffusers writes the scale into the layers, where a compiled layer's key would not see it.
         with self.graphs.varied(scale) if self.graphs.layers and scale != 1 else contextlib.nullcontext():
-            result = self.graphs.run(self.denoise, {**inputs, **numbers}, context)
+            result = self._denoise_in_graph({**given, **numbers}, context, plan)
         if self.denoiser.ends_step:
             self.backend.step()
         self.fast_calls += 1
-        return result
+        return self.denoiser.finish(result, given)
+
+    def _look(self, in_pipeline: bool) -> None:
+        """Drop what may be stale. A callback can write to a weight or a prompt through `.data`, unseen."""
+        is_first = not (in_pipeline and self.has_looked)
+        if is_first or (self.call and self.call.may_change_things):
+            sequence.check_processors(self.model)
+            if self.refresh() or is_first or self.denoiser.plan_reads_prompt:
+                self.plans = {}
+            self.known, self.has_looked = None, in_pipeline
+            self.graphs.invalidate_inputs()
+
+    def _identity(self, source: Any) -> Any:
+        """Splitting work between ranks makes a new view of the same tensor at every step."""
+        if not isinstance(source, Tensor):
+            return repr(source)
+        base = source if source._base is None else source._base
+        return snapshot.mark(base, self.backend.address), source.storage_offset(), source.shape, source.stride()
+
+    def _plan(self, inputs: dict[str, Any]) -> Plan:
+        sources = self.denoiser.plan_sources(inputs)
+        identity = tuple(map(self._identity, sources))
+        if identity not in self.plans:
+            plan = self.denoiser.plan(inputs, self.padded)
+            if not self.graphs.captures:  # a captured graph copies it into buffers of its own
+                plan = Plan(*trees.moved((plan.tables, dict(plan.inputs)), self.device))
+            self.plans = {**(self.plans if len(self.plans) < _MOST_PLANS else {}), identity: (sources, plan)}
+        return self.plans[identity][1]
 
     def _context(self, text: Any, scale: float) -> KeysAndValues | None:
         """The cross-attention keys and values, computed once for each prompt."""
         if not (self.denoiser.cross_attentions() and isinstance(text, Tensor)) or self.graphs.obstacle:
             return None
-        if text.is_inference():  # a callback could write to it unnoticed
-            return None
-        identity = (snapshot.mark(text, self.backend.address), scale)
+        identity = (self._identity(text), scale)
         if self.known is None or self.known[1] != identity:
             self.known = (text, identity, self.graphs.run(self.project, text, scale))
         return self.known[2]
+
+    def _denoise_in_graph(self, inputs: dict[str, Any], context: KeysAndValues | None, plan: Plan) -> Any:
+        tables = () if plan.tables is None else (plan.tables,)
+        on_host = self.denoiser.answers_on_host
+        return self.graphs.run(self.denoise, {**inputs, **plan.inputs}, context, *tables, to_host=on_host)
+
+    def warm_up_version_1(self, key: Key) -> None:
+        """Its graphs computed rotary tables themselves."""
+        if key.function != "denoise":
+            return super().warm_up_version_1(key)
+        inputs, context = trees.zeros(key.arguments)
+        self._denoise_in_graph(inputs, context, self.denoiser.plan(inputs, self.padded))
 
     def project(self, text: Tensor, lora_scale: float) -> KeysAndValues:
         with _lora_scaled(self.model, lora_scale):
             return self.denoiser.project(text)
 
-    def denoise(self, inputs: dict[str, Any], context: KeysAndValues | None) -> Any:
-        records = [record.record_of(layer) for layer in self.denoiser.cross_attentions()] if context else []
-        with record.lending(records, context or []):
-            return record.stock(self.model, "forward")(**inputs)
+    def denoise(
+        self, inputs: dict[str, Any], context: KeysAndValues | None, tables: tuple[Tensor, ...] | None = None
+    ) -> Any:
+        lent: dict[Any, Any] = dict(zip(self.denoiser.cross_attentions(), context, strict=True)) if context else {}
+        lent |= {self.denoiser.rotary: tables} if tables else {}
+        with record.lending([record.record_of(module) for module in lent], list(lent.values())):
+            result = self.denoiser.run(record.stock(self.model, "forward"), inputs)
+        if compat_diffusers.context_parallel(self.model) is None:
+            return result
+        outputs: list[Tensor] = []
+        return trees.join(trees.split(result, outputs), list(map(compat_diffusers.arrived, outputs)))
 
 
 def _lora_scale(inputs: dict[str, Any]) -> float:

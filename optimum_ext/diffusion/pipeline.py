@@ -3,10 +3,17 @@
 import sys
 from typing import Any
 
+import torch
+
 from .. import models, patches
+from ..graphs import trees
 from ..graphs.runtime import by_name
+from ..models.base import Pipeline
+from ..models.base.denoiser import ENCODING_PROMPT
 from ..patches import provenance, record
-from .network import Network, PipelineCall, networks
+from . import schedulers
+from .call import PipelineCall
+from .network import Network, networks
 
 _CALLBACKS = ("callback", "callback_on_step_end")
 
@@ -15,11 +22,19 @@ def install(pipe: Any) -> None:
     if hasattr(pipe, "check_inputs"):
         record.override(pipe, "check_inputs", _begin)
         record.override(pipe, "maybe_free_model_hooks", _end)
-    _keep_timesteps_on_host(pipe)
+    if (family := family_of(pipe)) and family.cuts_prompts:
+        record.override(pipe, "encode_prompt", _encode_prompt_on_host)
+    _settle_scheduler(pipe)
+
+
+def family_of(pipe: Any) -> Pipeline | None:
+    """None for a subclass of the user's."""
+    name = models.pipeline_family(type(pipe).__name__) if type(pipe).__module__.startswith("diffusers.") else None
+    return models.PIPELINES[name] if name else None
 
 
 def _begin(pipe: Any, *args: Any, **kwargs: Any) -> Any:
-    _keep_timesteps_on_host(pipe)  # the scheduler may have been swapped
+    _settle_scheduler(pipe)  # it may have been swapped
     _tell_networks(pipe, _running_call(pipe))
     return record.stock(pipe, "check_inputs")(*args, **kwargs)
 
@@ -30,8 +45,7 @@ def _running_call(pipe: Any) -> PipelineCall | None:
     if frame.f_code.co_name != "__call__" or frame.f_locals.get("self") is not pipe:
         return None
     callbacks = [callback for name in _CALLBACKS if (callback := frame.f_locals.get(name)) is not None]
-    is_stock = type(pipe).__module__.startswith("diffusers.") and models.pipeline_family(type(pipe).__name__)
-    return PipelineCall(frame, may_change_models=not is_stock or not all(map(provenance.is_ours, callbacks)))
+    return PipelineCall(frame, family_of(pipe) is not None, not all(map(provenance.is_ours, callbacks)))
 
 
 def _end(pipe: Any) -> None:
@@ -47,13 +61,20 @@ def _tell_networks(pipe: Any, call: PipelineCall | None) -> None:
                 Network.of(network).enter(call)
 
 
-def _keep_timesteps_on_host(pipe: Any) -> None:
-    """Schedulers index tables by the timestep and branch on it. On the device, each of those is a read."""
-    scheduler = getattr(pipe, "scheduler", None)
-    if scheduler is not None and record.find(scheduler) is None:
-        record.override(scheduler, "set_timesteps", _set_timesteps)
+def _settle_scheduler(pipe: Any) -> None:
+    if (scheduler := getattr(pipe, "scheduler", None)) is not None:
+        schedulers.keep_on_host(scheduler)
 
 
-def _set_timesteps(scheduler: Any, *args: Any, **kwargs: Any) -> Any:
-    given = by_name(scheduler, "set_timesteps", args, kwargs)
-    return record.stock(scheduler, "set_timesteps")(**{**given, **({"device": "cpu"} if "device" in given else {})})
+def _encode_prompt_on_host(pipe: Any, *args: Any, **kwargs: Any) -> Any:
+    """Only the text encoder runs on the device, so that no op there meets a prompt's own length."""
+    given = by_name(pipe, "encode_prompt", args, kwargs)
+    encoder = record.find(pipe.text_encoder) if pipe.text_encoder is not None else None
+    if encoder is None or encoder.kind is not Network:
+        return record.stock(pipe, "encode_prompt")(**given)
+    token = ENCODING_PROMPT.set(True)
+    try:
+        embeddings = record.stock(pipe, "encode_prompt")(**{**given, "device": torch.device("cpu")})
+    finally:
+        ENCODING_PROMPT.reset(token)
+    return trees.moved(embeddings, torch.device(given.get("device") or pipe._execution_device))

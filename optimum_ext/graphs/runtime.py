@@ -42,7 +42,8 @@ class Runtime:
         self.options, self.device = options, device_of(model)
         self.backend = backends.of(self.device)
         mode = "off" if options.measuring else self.backend.graph_mode(options.graphs)
-        self.graphs = GraphCache(model, self.device, mode, options.max_graphs, options.ranks > 1, options.quantized)
+        has_collectives = options.ranks > 1 or options.context_ranks > 1
+        self.graphs = GraphCache(model, self.device, mode, options.max_graphs, has_collectives, options.quantized)
         self.bucketed = mode != "off" or self.backend.lazy  # whether a new shape is expensive
         self.padded = self.bucketed and not options.measuring
         self.lock = FairLock()
@@ -53,7 +54,7 @@ class Runtime:
     @classmethod
     def attach(cls, model: nn.Module, options: RunOptions) -> None:
         state = record.record_of(model)
-        if state.run_options != options:  # pipelines that share a model keep its graphs
+        if (state.kind, state.run_options) != (cls, options):  # pipelines that share a model keep its graphs
             state.drop_runtime()
             state.kind, state.run_options = cls, options
         cls.of(model)

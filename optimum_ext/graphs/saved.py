@@ -57,6 +57,7 @@ def _conditions(target: Any, runtimes: dict[str, Runtime]) -> dict[str, Any]:
     main, first = patches.main_model(target), next(iter(runtimes.values()))
     fp8 = (state := record.find(main)) and state.quantization
     models = patches.components(target)
+    is_split = any(runtime.options.context_ranks > 1 for runtime in runtimes.values())
     return {
         "architecture": {
             name: f"{type(model).__name__} {manifest.digest(_architecture(getattr(model, 'config', None)))[:12]}"
@@ -66,6 +67,7 @@ def _conditions(target: Any, runtimes: dict[str, Runtime]) -> dict[str, Any]:
         "device": first.backend.generation(),
         "mode": first.backend.mode(first.graphs.mode),
         "ranks": first.options.ranks,
+        "context parallel size": max(one.options.context_ranks for one in runtimes.values()) if is_split else None,
         "quantization": f"{fp8.config.settings['mode']} {fp8.config.method}" if fp8 else None,
         **_versions(),
         _SETTINGS: manifest.digest([runtime.graphs.settings for runtime in runtimes.values()])[:12],

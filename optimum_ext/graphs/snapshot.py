@@ -18,6 +18,7 @@ _PLAIN = frozenset([bool, int, str, type(None)])
 _PRIVATE_SETTINGS = ("_active_adapter", "_disable_adapters", "_chunk_size")
 # Gaudi's lazy bridge adds these to modules, some during their first forward.
 _BRIDGES_ATTRIBUTES = ("custom_name", "names_hook", "checked_parameters")
+_MEMOS = ("rope_cache",)  # they fill as a model runs, and change no result
 _ADAPTER = "lora_"
 _CONFIG_SETTINGS = ("sliding_window", "vision_feature_layer", "vision_feature_select_strategy", "output_hidden_states")
 _TABLES = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
@@ -90,7 +91,7 @@ def _obstacle(module: nn.Module, attributes: dict[str, Any]) -> str | None:
 
 def take(model: nn.Module, address: Callable[[Tensor], int], ignored: tuple[str, ...] = ()) -> Snapshot:
     """Attributes among `ignored` are left out of the settings."""
-    ignored = (*ignored, *_BRIDGES_ATTRIBUTES)
+    ignored = (*ignored, *_BRIDGES_ATTRIBUTES, *_MEMOS)
     settings: list[Any] = []
     containers: list[Any] = [table.values() for table in compat.GLOBAL_HOOKS]
     records: list[record.Record] = []
@@ -109,6 +110,8 @@ def take(model: nn.Module, address: Callable[[Tensor], int], ignored: tuple[str,
                 name = f"{path}.{name}" if path else name
                 (adapters if _ADAPTER in name else weights)[name] = tensor
                 settings.append((name, tuple(tensor.shape), tensor.stride(), str(tensor.dtype)))
+        if registry := attributes.get("_diffusers_hook"):
+            containers.append(registry.hooks.values())
         if path and not obstacle and (reason := _obstacle(module, attributes)):
             obstacle = f"{path} {reason}"
         if hasattr(type(module), "from_pretrained"):  # a model's own attributes name its checkpoint

@@ -13,7 +13,7 @@ from .. import compat
 from ..errors import Uncovered
 from ..patches import Rules, origin
 from ..patches.rule import Shard
-from .base import Decoder, Denoiser, Family, Pipeline, Tower, Vision
+from .base import Decoder, Denoiser, Family, Pipeline, Tower, Vision, processors
 
 FAMILIES: list[Family] = [
     importlib.import_module(f".{file.name}", __name__).FAMILY
@@ -35,6 +35,8 @@ _DECODERS: Mapping[str, type[Decoder]] = _merged("decoders")
 _VISIONS: Mapping[str, type[Vision]] = _merged("visions")
 _TOWERS: Mapping[str, type[Tower]] = _merged("towers")
 _DENOISERS: Mapping[str, type[Denoiser]] = _merged("denoisers")
+_TEXT_ENCODERS: Mapping[str, type[Denoiser]] = _merged("text_encoders")
+processors.FORWARDS |= _merged("processors")
 
 
 def tower_of(module: nn.Module) -> Tower | None:
@@ -46,13 +48,18 @@ def is_denoiser(module: nn.Module) -> bool:
     return origin(module) in _DENOISERS
 
 
+def is_text_encoder(module: nn.Module) -> bool:
+    return origin(module) in _TEXT_ENCODERS
+
+
 def denoiser_of(module: nn.Module) -> Denoiser:
-    return _DENOISERS[origin(module)](module)
+    return {**_DENOISERS, **_TEXT_ENCODERS}[origin(module)](module)
 
 
 def pipeline_family(class_name: str) -> str | None:
-    """The key in `PIPELINES` of a class that makes an image from text, and perhaps from another image."""
-    endings = [f"{control}{task}Pipeline" for control in ("", "ControlNet") for task in ("", "Img2Img", "Inpaint")]
+    """The key in `PIPELINES` of a class that generates from text, and perhaps from an image."""
+    tasks = ("", "Img2Img", "Inpaint", "ImageToVideo")
+    endings = [f"{control}{task}Pipeline" for control in ("", "ControlNet") for task in tasks]
     return next((start for start in PIPELINES if class_name in [start + ending for ending in endings]), None)
 
 

@@ -1,25 +1,19 @@
-"""Flux's joint attention over text and image tokens."""
+"""Flux: joint attention over text and image tokens, with rotary tables that stock computes in float64."""
 
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from ..layers.attention import attend, split_heads
+from .. import backends
 from ..patches.record import stock
-from ..patches.rule import Rule
-from .base import Denoiser, Family, Pipeline
-from .unet import processor_name
+from ..patches.rule import Rule, Shard
+from .base import Denoiser, Family, Pipeline, processors
+from .base.denoiser import Plan
+from .base.processors import attention_shard, feed_forward_shard
 
 if TYPE_CHECKING:
-    from diffusers.models.transformers.transformer_flux import FluxAttention
-
-
-def obstacle(attention: "FluxAttention") -> str | None:
-    name, processor = processor_name(attention), attention.processor
-    if name != "FluxAttnProcessor" or getattr(processor, "_parallel_config", None):
-        return f"its processor {name} is kept"
-    return "its projections are fused" if attention.fused_projections else None
+    from diffusers.models.transformers.transformer_flux import FluxAttention, FluxPosEmbed
 
 
 def attention(
@@ -30,38 +24,63 @@ def attention(
     image_rotary_emb: tuple[Tensor, Tensor] | None = None,
     **kwargs: Any,
 ) -> Any:
-    if obstacle(self):
-        return stock(self, "forward")(hidden_states, encoder_hidden_states, attention_mask, image_rotary_emb, **kwargs)
-    from diffusers.models.embeddings import apply_rotary_emb
-
-    q, k, v = (split_heads(part(hidden_states), self.head_dim) for part in (self.to_q, self.to_k, self.to_v))
-    q, k = self.norm_q(q), self.norm_k(k)
+    """A single-stream block has joined its text and image already, and projects the output itself."""
+    q, k, v = processors.image_heads(self, hidden_states)
     if encoder_hidden_states is not None:
-        parts = (self.add_q_proj, self.add_k_proj, self.add_v_proj)
-        text_q, text_k, text_v = (split_heads(part(encoder_hidden_states), self.head_dim) for part in parts)
-        text = (self.norm_added_q(text_q), self.norm_added_k(text_k), text_v)
-        q, k, v = (torch.cat(pair, 2) for pair in zip(text, (q, k, v), strict=True))
+        q, k, v = processors.joined(processors.text_heads(self, encoder_hidden_states), (q, k, v))
     if image_rotary_emb is not None:
-        q, k = apply_rotary_emb(q, image_rotary_emb), apply_rotary_emb(k, image_rotary_emb)
-    mask = attention_mask
-    if mask is not None and mask.ndim < 4:
-        mask = mask[:, None, None] if mask.ndim == 2 else mask[None]
-    output, _ = attend(self, q, k, v, mask)
+        cos, sin = (table[:, ::2].to(q.device) for table in image_rotary_emb)  # each value stands twice
+        q, k = processors.rotate_pairs(q, cos, sin), processors.rotate_pairs(k, cos, sin)
+    output = processors.attend_to_all(self, q, k, v, attention_mask)
     if encoder_hidden_states is None:
         return output
-    length = encoder_hidden_states.shape[1]
-    return self.to_out[1](self.to_out[0](output[:, length:])), self.to_add_out(output[:, :length])
+    return processors.project_both_out(self, output, encoder_hidden_states.shape[1])
+
+
+def rotary_tables(self: "FluxPosEmbed", ids: Tensor) -> tuple[Tensor, ...]:
+    if self._optimum_ext.context:
+        return self._optimum_ext.context
+    place = ids.device if backends.of(ids.device).has_wide_numbers else "cpu"
+    return tuple(table.to(ids.device) for table in stock(self, "forward")(ids.to(place)))
 
 
 class Flux(Denoiser):
+    batches_guidance = False
+
     @property
     def layers(self) -> list[nn.Module]:
         return [*self.module.transformer_blocks, *self.module.single_transformer_blocks]
 
+    @property
+    def rotary(self) -> nn.Module:
+        return self.module.pos_embed
+
+    def plan_sources(self, inputs: dict[str, Any]) -> tuple[Any, ...]:
+        return inputs["txt_ids"], inputs["img_ids"]
+
+    def plan(self, inputs: dict[str, Any], padded: bool) -> Plan:
+        parts = [ids.cpu()[0] if ids.ndim == 3 else ids.cpu() for ids in self.plan_sources(inputs)]
+        return Plan(stock(self.rotary, "forward")(torch.cat(parts)))
+
+
+# The MLP is four times as wide as the heads, so each quarter of it is cut as they are.
+SINGLE_BLOCK_SHARD = Shard(
+    ("attn.to_q", "attn.to_k", "attn.to_v", "proj_mlp"),
+    ("proj_out",),
+    heads=lambda block: block.attn.heads,
+    head_size=lambda block: block.attn.head_dim,
+    counts=lambda heads, _, size: {"attn.heads": heads, "attn.inner_dim": heads * size},
+    obstacle=lambda block: processors.obstacle(block.attn),
+)
 
 FAMILY = Family(
     names=("Flux",),
-    rules={"FluxAttention": Rule(attention, obstacle=obstacle)},
+    rules={"FluxAttention": processors.RULE, "FluxPosEmbed": Rule(rotary_tables, attention=False)},
+    processors={"FluxAttnProcessor": attention},
+    shards={
+        "FluxTransformerBlock": (attention_shard("attn"), feed_forward_shard("ff"), feed_forward_shard("ff_context")),
+        "FluxSingleTransformerBlock": (SINGLE_BLOCK_SHARD,),
+    },
     denoisers={"FluxTransformer2DModel": Flux},
-    pipelines={"Flux": Pipeline()},
+    pipelines={"Flux": Pipeline(compel="CompelForFlux")},
 )

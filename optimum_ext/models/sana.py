@@ -2,8 +2,10 @@
 
 from torch import Tensor, nn
 
+from ..patches.rule import Shard
 from .base import Family, Pipeline
 from .base.denoiser import KeysAndValues
+from .base.processors import attention_shard
 from .unet import UNet
 
 
@@ -18,4 +20,11 @@ class Sana(UNet):
         return super().project(self.module.caption_norm(self.module.caption_projection(text)))
 
 
-FAMILY = Family(names=("Sana",), denoisers={"SanaTransformer2DModel": Sana}, pipelines={"Sana": Pipeline()})
+FEED_FORWARD_SHARD = Shard(("conv_inverted", "conv_depth"), ("conv_point",), at="ff")
+
+FAMILY = Family(
+    names=("Sana",),
+    shards={"SanaTransformerBlock": (attention_shard("attn1"), attention_shard("attn2"), FEED_FORWARD_SHARD)},
+    denoisers={"SanaTransformer2DModel": Sana},
+    pipelines={"Sana": Pipeline()},
+)

@@ -1,8 +1,4 @@
-"""The UNet and ControlNet of Stable Diffusion and SDXL, and diffusers' `Attention`, which Sana and VAEs use too.
-
-The processor object stays in place and only chooses the path, because diffusers swaps processors and tests their
-types whenever an adapter is loaded, scaled or removed.
-"""
+"""The UNet and ControlNet of Stable Diffusion and SDXL. Sana and VAEs use their attention too."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -11,9 +7,9 @@ from torch import Tensor, nn
 from ..layers.attention import attend, split_heads
 from ..patches import origin
 from ..patches.record import stock
-from ..patches.rule import Rule, Shard
 from .base import Denoiser, Family, Pipeline
 from .base.denoiser import KeysAndValues
+from .base.processors import RULE, attention_shard, feed_forward_shard, head_size, obstacle, processor_name, project_out
 
 if TYPE_CHECKING:
     from diffusers.models.attention_processor import Attention
@@ -24,20 +20,8 @@ _SANA = "SanaAttnProcessor2_0"  # norms all heads together
 _SOFTMAX = ("AttnProcessor", "AttnProcessor2_0", _SANA, *_IP_ADAPTER)
 
 
-def processor_name(attention: "Attention") -> str:
-    kind = type(attention.processor)
-    return kind.__name__ if kind.__module__.startswith("diffusers.") else f"{kind.__module__}.{kind.__name__}"
-
-
-def obstacle(attention: "Attention") -> str | None:
-    name = processor_name(attention)
-    if name == "SanaLinearAttnProcessor2_0":
-        return "it is linear attention, with no softmax to fuse"
-    return None if name in _SOFTMAX else f"its processor {name} is kept"
-
-
 def _heads(layer: "Attention", states: Tensor, norm: nn.Module | None = None) -> Tensor:
-    size = layer.inner_dim // layer.heads
+    size = head_size(layer)
     if norm is None:
         return split_heads(states, size)
     return split_heads(norm(states), size) if processor_name(layer) == _SANA else norm(split_heads(states, size))
@@ -60,7 +44,7 @@ def attention(
     if isinstance(text, tuple):
         text, images = text
     regional = kwargs.get("ip_adapter_masks") is not None
-    if obstacle(self) or (name in _IP_ADAPTER and (images is None or regional)):
+    if name in _IP_ADAPTER and (images is None or regional):
         return stock(self, "forward")(hidden_states, encoder_hidden_states, attention_mask, **kwargs)
     states = hidden_states if self.spatial_norm is None else self.spatial_norm(hidden_states, kwargs.get("temb"))
     if hidden_states.ndim == 4:  # the VAE passes [B, C, H, W]
@@ -76,7 +60,7 @@ def attention(
     output, _ = attend(self, q, k, v, mask, scale=scale)
     if name in _IP_ADAPTER:
         output = _add_images(self, output, q, images, scale)
-    output = self.to_out[1](self.to_out[0](output))
+    output = project_out(self, output)
     if hidden_states.ndim == 4:
         output = output.transpose(1, 2).reshape(hidden_states.shape)
     if self.residual_connection:
@@ -117,30 +101,18 @@ class ControlNet(UNet):
     ends_step = False  # the UNet follows
 
 
-def _attention_plan(at: str) -> Shard:
-    return Shard(
-        ("to_q", "to_k", "to_v"),
-        ("to_out.0",),
-        at=at,
-        head_size=lambda attention: attention.inner_dim // attention.heads,
-        counts=lambda heads, _, size: {"heads": heads, "sliceable_head_dim": heads, "inner_dim": heads * size},
-        obstacle=obstacle,
-    )
-
-
 FAMILY = Family(
     names=("Stable Diffusion", "SDXL"),
-    rules={"Attention": Rule(attention, obstacle=obstacle)},
-    shards={
-        "BasicTransformerBlock": (
-            _attention_plan("attn1"),
-            _attention_plan("attn2"),
-            Shard(("net.0.proj",), ("net.2",), at="ff"),
-        )
-    },
+    rules={"Attention": RULE},
+    processors=dict.fromkeys(_SOFTMAX, attention),
+    shards={"BasicTransformerBlock": (attention_shard("attn1"), attention_shard("attn2"), feed_forward_shard("ff"))},
     denoisers={"UNet2DConditionModel": UNet, "ControlNetModel": ControlNet},
     pipelines={
-        "StableDiffusion": Pipeline(has_unet=True, freeu={"s1": 0.9, "s2": 0.2, "b1": 1.5, "b2": 1.6}),
-        "StableDiffusionXL": Pipeline(has_unet=True, freeu={"s1": 0.9, "s2": 0.2, "b1": 1.3, "b2": 1.4}),
+        "StableDiffusion": Pipeline(
+            has_unet=True, freeu={"s1": 0.9, "s2": 0.2, "b1": 1.5, "b2": 1.6}, compel="CompelForSD"
+        ),
+        "StableDiffusionXL": Pipeline(
+            has_unet=True, freeu={"s1": 0.9, "s2": 0.2, "b1": 1.3, "b2": 1.4}, compel="CompelForSDXL"
+        ),
     },
 )

@@ -119,8 +119,9 @@ def claiming(folder: Path) -> Iterator[None]:
         yield
 
 
-def share_random_state() -> None:
-    """Ranks that hold one model between them must draw the same noise."""
-    seed, state = gather((torch.initial_seed(), torch.get_rng_state()))[0]
+def share_random_state(team_size: int | None = None) -> None:
+    """Ranks that work on one result must draw the same noise. By default they all do."""
+    first = rank() - rank() % (team_size or size())
+    seed, state = gather((torch.initial_seed(), torch.get_rng_state()))[first]
     torch.manual_seed(seed)
     torch.set_rng_state(state)

@@ -2,7 +2,7 @@
 
 import functools
 from collections import OrderedDict
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .. import models, patches
 from ..compat import accepts
 from ..errors import OptimumExtError
+from ..layers.spread_norm import SpreadRMSNorm
 from ..patches import record
 from ..patches.rule import Shard
 from . import group
@@ -28,24 +29,38 @@ def share(heads: int, kv_heads: int, rank: int, ranks: int) -> tuple[range, rang
     return range(key * each + own.start, key * each + own.stop), range(key, key + 1)
 
 
-def apply(target: Any, device: torch.device, dtype: torch.dtype) -> None:
-    work = [
+def _work(target: Any) -> list[tuple[str, nn.Module, Shard]]:
+    return [
         (f"{name}.{plan.at}".strip("."), module.get_submodule(plan.at), plan)
         for name, module in patches.named_modules(target)
         for plan in models.SHARDS.get(patches.origin(module), ())
         if not plan.at or getattr(module, plan.at) is not None
     ]
-    for name, module, plan in work:
+
+
+def check(target: Any) -> None:
+    """Before anything is changed."""
+    for name, module, plan in _work(target):
         if not plan.obstacle(module):
-            for path in (*plan.columns, *plan.keys, *plan.rows):
-                if type(layer := module.get_submodule(path)) is not nn.Linear:
+            for path, layer in _present(module, (*plan.columns, *plan.keys, *plan.rows)).items():
+                if type(layer) not in (nn.Linear, nn.Conv2d):
                     raise OptimumExtError(f"Cannot shard {name}.{path}, a {type(layer)}. Merge adapters first.")
+    for model in patches.main_models(target).values():
+        reasons = [_why_whole(module, plan) for _, module, plan in _work(model)]
+        if all(reasons):
+            reason = reasons[0] if reasons else "it is not of a supported family"
+            raise OptimumExtError(f"Nothing of {type(model).__name__} can be sharded: {reason}. Run it on one rank.")
+
+
+def apply(target: Any, device: torch.device, dtype: torch.dtype) -> None:
     layers = group.join_deepspeed(device).module_inject.layers
     group.share_random_state()
-    for _, module, plan in work:
+    for _, module, plan in _work(target):
         state = record.record_of(module)
-        state.whole = plan.obstacle(module) or _shard(module, plan, layers, dtype)
+        state.whole = _why_whole(module, plan)
         state.sharded = state.whole is None
+        if state.sharded:
+            _shard(module, plan, layers, dtype)
     for model in patches.components(target).values():
         _shard_head(model, layers, dtype)
 
@@ -80,17 +95,36 @@ def _whole_logits(padding: tuple[int, int], head: nn.Module, inputs: Any, share:
     return logits
 
 
-def _linear(module: nn.Module, path: str) -> nn.Linear:
-    return cast(nn.Linear, module.get_submodule(path))
+def _present(module: nn.Module, paths: tuple[str, ...]) -> dict[str, Any]:
+    found = {
+        path: functools.reduce(lambda own, name: getattr(own, name, None), path.split("."), module) for path in paths
+    }
+    return {path: layer for path, layer in found.items() if layer is not None}
 
 
-def _shard(module: nn.Module, plan: Shard, layers: Any, dtype: torch.dtype) -> str | None:
-    """Shard one module, or say why it stays whole."""
-    unit = plan.head_size(module)
-    heads = _linear(module, plan.rows[0]).in_features // unit
-    kv_heads = _linear(module, plan.keys[0]).out_features // unit if plan.keys else heads
-    if heads < group.size():
+def _heads(module: nn.Module, plan: Shard) -> int:
+    first_row: Any = module.get_submodule(plan.rows[0])
+    return plan.heads(module) if plan.heads else first_row.weight.shape[1] // plan.head_size(module)
+
+
+def _spanning_norms(module: nn.Module, plan: Shard) -> dict[str, Any]:
+    norms = _present(module, plan.norms).items()
+    return {path: norm for path, norm in norms if norm.weight is not None and len(norm.weight) > plan.head_size(module)}
+
+
+def _why_whole(module: nn.Module, plan: Shard) -> str | None:
+    if reason := plan.obstacle(module):
+        return reason
+    if (heads := _heads(module, plan)) < group.size():
         return f"it has {heads} heads for {group.size()} ranks, so each rank keeps it whole"
+    if any(type(norm).__name__ != "RMSNorm" for norm in _spanning_norms(module, plan).values()):
+        return "it has a layer norm across its heads"
+    return None
+
+
+def _shard(module: nn.Module, plan: Shard, layers: Any, dtype: torch.dtype) -> None:
+    unit, heads = plan.head_size(module), _heads(module, plan)
+    kv_heads = len(_present(module, plan.keys)[plan.keys[0]].weight) // unit if plan.keys else heads
     queries, keys = share(heads, kv_heads, group.rank(), group.size())
 
     def cut(weight: Tensor, dim: int, own: range, total: int) -> Tensor:
@@ -99,31 +133,58 @@ def _shard(module: nn.Module, plan: Shard, layers: Any, dtype: torch.dtype) -> s
         return blocks.narrow(dim + 1, own.start * unit, len(own) * unit).flatten(dim, dim + 1)
 
     for paths, own, total in ((plan.columns, queries, heads), (plan.keys, keys, kv_heads)):
-        for path in paths:
-            whole = _linear(module, path)
-            bias = None if whole.bias is None else cut(whole.bias, 0, own, total)
-            module.set_submodule(path, _layer(layers.LinearLayer, cut(whole.weight, 0, own, total), bias, dtype))
-    for path in plan.rows:
-        whole = _linear(module, path)
-        reducing = _layer(layers.LinearAllreduce, cut(whole.weight, 1, queries, heads), whole.bias, dtype)
-        reducing.mp_group = torch.distributed.group.WORLD  # it adds the whole bias once, after the all-reduce
-        module.set_submodule(path, reducing)
+        for path, whole in _present(module, paths).items():
+            weight, bias = (
+                cut(whole.weight, 0, own, total),
+                None if whole.bias is None else cut(whole.bias, 0, own, total),
+            )
+            if isinstance(whole, nn.Conv2d):
+                module.set_submodule(path, _convolution(whole, weight, bias, dtype))
+            else:
+                module.set_submodule(path, _layer(layers.LinearLayer, weight, bias, dtype))
+    for path, whole in _present(module, plan.rows).items():
+        weight = cut(whole.weight, 1, queries, heads)
+        if isinstance(whole, nn.Conv2d):  # it has no bias, and is the last thing that its module does
+            module.set_submodule(path, _convolution(whole, weight, None, dtype))
+            module.register_forward_hook(_summed)
+        else:
+            reducing = _layer(layers.LinearAllreduce, weight, whole.bias, dtype)
+            reducing.mp_group = torch.distributed.group.WORLD  # it adds the whole bias once, after the all-reduce
+            module.set_submodule(path, reducing)
+    for path, norm in _spanning_norms(module, plan).items():
+        weight = _own(cut(norm.weight, 0, queries, heads), dtype)
+        module.set_submodule(path, SpreadRMSNorm(weight, heads * unit, norm.eps).eval())
     record.record_of(module).heads = queries
-    for attribute, value in plan.counts(len(queries), len(keys), unit).items():
-        setattr(module, attribute, value)
-    return None
+    for path, value in plan.counts(len(queries), len(keys), unit).items():
+        owner, _, attribute = path.rpartition(".")
+        setattr(module.get_submodule(owner), attribute, value)
+
+
+def _summed(module: nn.Module, inputs: Any, share: Tensor) -> Tensor:
+    total = share.clone(memory_format=torch.contiguous_format)
+    torch.distributed.all_reduce(total)
+    return total
+
+
+def _own(tensor: Tensor, dtype: torch.dtype) -> nn.Parameter:
+    return nn.Parameter(tensor.detach().to(dtype, copy=True, memory_format=torch.contiguous_format), False)
+
+
+def _convolution(whole: nn.Conv2d, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> nn.Conv2d:
+    """A depthwise one stays so."""
+    groups = len(weight) if whole.groups > 1 else 1
+    shape: Any = (whole.kernel_size, whole.stride, whole.padding, whole.dilation)
+    part = nn.Conv2d(weight.shape[1] * groups, len(weight), *shape, groups=groups, bias=False, device="meta")
+    part.weight, part.bias = _own(weight, dtype), None if bias is None else _own(bias, dtype)
+    return part.eval()
 
 
 def _layer(kind: Any, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Any:
     """One of DeepSpeed's layers, around a copy of a slice. Given no group, it cuts nothing itself."""
-
-    def own(tensor: Tensor) -> nn.Parameter:
-        return nn.Parameter(tensor.detach().to(dtype, copy=True, memory_format=torch.contiguous_format), False)
-
     linear = nn.Linear(weight.shape[1], weight.shape[0], bias is not None, device="meta")
-    linear.weight = own(weight)
+    linear.weight = _own(weight, dtype)
     if bias is not None:
-        linear.bias = own(bias)
+        linear.bias = _own(bias, dtype)
     if accepts(kind.__init__, "weight"):  # DeepSpeed 0.16.1, and Intel's fork of it
         return kind(weight=linear.weight, bias=linear.bias).eval()
     return kind(linear, None).eval()

@@ -39,10 +39,15 @@ def components(target: Any) -> dict[str, nn.Module]:
     return {name: part for name, part in parts.items() if isinstance(part, nn.Module)}
 
 
-def main_model(target: Any) -> nn.Module:
-    """A pipeline's denoiser, or the model itself."""
+def main_models(target: Any) -> dict[str, nn.Module]:
+    """A pipeline's denoisers, of which Wan 2.2 has two, or the model itself."""
     parts = components(target)
-    return parts.get("unet") or parts.get("transformer") or next(iter(parts.values()))
+    denoisers = {name: parts[name] for name in ("unet", "transformer", "transformer_2") if name in parts}
+    return denoisers or dict([next(iter(parts.items()))])
+
+
+def main_model(target: Any) -> nn.Module:
+    return next(iter(main_models(target).values()))
 
 
 def named_modules(target: Any) -> list[tuple[str, nn.Module]]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from .. import compat
+from .. import compat, compat_diffusers
 from . import record
 
 _MODEL_LIBRARIES = ("transformers.", "diffusers.", "optimum.habana.")
@@ -72,13 +72,18 @@ def foreign_method(kind: type) -> str | None:
     return None
 
 
+def _inside_hooks(module: nn.Module, method: Any) -> Any:
+    slot = compat_diffusers.innermost_forward(module) if compat_diffusers.is_hook_wrapper(method) else None
+    return slot[0][slot[1]] if slot else method
+
+
 def foreign_wrapper(module: nn.Module, outermost: tuple[str, ...] = ()) -> str | None:
     """A method that was replaced on the instance, before or after this package replaced it too.
 
     A later wrapper of a method among `outermost` does not count: it has run by the time that ours is called.
     """
     state = record.find(module)
-    own = [(name, value) for name, value in vars(module).items() if name not in outermost]
+    own = [(name, _inside_hooks(module, value)) for name, value in vars(module).items() if name not in outermost]
     for name, value in (*own, *(state.replaced.items() if state else ())):
         if callable(value) and inspect.isfunction(getattr(type(module), name, None)) and is_foreign(value):
             return name
@@ -97,4 +102,6 @@ def foreign_code(module: nn.Module, outermost: tuple[str, ...] = ()) -> str | No
         return f"has had its {name} replaced"
     if has_foreign_hook([module._forward_hooks, module._forward_pre_hooks]):
         return "has a forward hook"
+    if name := compat_diffusers.stateful_hook(module):
+        return f"has diffusers' hook {name}"
     return None

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from .. import compat_diffusers
 from ..options import PatchOptions, RunOptions
 
 ATTRIBUTE = "_optimum_ext"
@@ -16,7 +17,7 @@ ATTRIBUTE = "_optimum_ext"
 class Record:
     options: PatchOptions | None = None  # set on patched layers
     replaced: dict[str, Any] = field(default_factory=dict)  # attribute: the instance's earlier value, or None
-    context: Any = None  # cross-attention keys and values, while a denoiser lends them
+    context: Any = None  # cross-attention keys and values, or rotary tables, while a denoiser lends them
     context_owners: list["Record"] = field(default_factory=list)  # on a repeated layer: those inside it that take one
     compiler: Callable[..., Any] | None = None  # on a repeated layer, while its model runs in compiled graphs
     kind: Any = None  # the class of `runtime`
@@ -46,9 +47,14 @@ def record_of(owner: Any) -> Record:
     return vars(owner).setdefault(ATTRIBUTE, Record())
 
 
-def _slot(owner: Any, name: str) -> str:
-    # accelerate's hooks own `forward`, and call `_old_forward`.
-    return "_old_forward" if name == "forward" and "_old_forward" in vars(owner) else name
+def _slot(owner: Any, name: str) -> tuple[dict[str, Any], str]:
+    """Where a method is kept. accelerate's and diffusers' hooks own `forward`, and ours goes inside theirs."""
+    own = vars(owner)
+    if name != "forward":
+        return own, name
+    if "_old_forward" in own and not compat_diffusers.is_hook_wrapper(own["_old_forward"]):
+        return own, "_old_forward"
+    return compat_diffusers.innermost_forward(owner) or (own, name)
 
 
 def override(owner: Any, name: str, function: Callable[..., Any]) -> None:
@@ -58,9 +64,9 @@ def override(owner: Any, name: str, function: Callable[..., Any]) -> None:
     # The libraries read signatures to decide what to pass. Annotations are left out because some do not pickle.
     parameters = list(inspect.signature(getattr(type(owner), name)).parameters.values())[1:]
     method.__signature__ = inspect.Signature([one.replace(annotation=one.empty) for one in parameters])
-    slot = _slot(owner, name)
-    record_of(owner).replaced.setdefault(name, vars(owner).get(slot))
-    vars(owner)[slot] = method
+    table, slot = _slot(owner, name)
+    record_of(owner).replaced.setdefault(name, table.get(slot))
+    table[slot] = method
 
 
 def stock(owner: Any, name: str) -> Callable[..., Any]:
@@ -92,10 +98,10 @@ def undo(owner: Any) -> None:
         return
     record.drop_runtime()
     for name, earlier in record.replaced.items():
-        slot = _slot(owner, name)
-        if earlier is None and slot != name:
-            earlier = getattr(type(owner), name).__get__(owner)
-        if earlier is not None:
-            setattr(owner, slot, earlier)
-        elif slot in vars(owner) or slot in getattr(owner, "_modules", ()):
-            delattr(owner, slot)
+        table, slot = _slot(owner, name)
+        if table is not vars(owner) or slot != name:
+            table[slot] = earlier or getattr(type(owner), name).__get__(owner)
+        elif earlier is not None:
+            setattr(owner, name, earlier)
+        elif name in table or name in getattr(owner, "_modules", ()):
+            delattr(owner, name)

@@ -23,12 +23,17 @@ def foreign_masks(attention: Any) -> str | None:
 
 @dataclass(frozen=True)
 class Shard:
-    """How to split the module at `at`: `columns` and `keys` by output, then `rows` by input, with an all-reduce."""
+    """How to split the module at `at`: `columns` and `keys` by output, then `rows` by input, with an all-reduce.
+
+    A path that leads to None is passed over.
+    """
 
     columns: tuple[str, ...]
     rows: tuple[str, ...]  # joint attention has one for each of its two outputs
     keys: tuple[str, ...] = ()  # projections that may have fewer heads than the queries
+    norms: tuple[str, ...] = ()  # of the columns' outputs; one that spans all heads is cut too
     at: str = ""
+    heads: Callable[[Any], int] | None = None  # if the first of `rows` takes more than these
     head_size: Callable[[Any], int] = lambda module: 1
     counts: Callable[[int, int, int], dict[str, int]] = lambda heads, kv_heads, size: {}  # attributes to update
     obstacle: Callable[[Any], str | None] = lambda module: None

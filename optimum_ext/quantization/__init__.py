@@ -18,7 +18,7 @@ from .config import Config
 from .quantizer import Quantizer
 
 _WEIGHTED = ("Linear", "Conv2d", "LinearLayer", "LinearAllreduce")
-_PATCH_EMBEDDING = re.compile(r"(patch_embedding|patch_embeddings\.projection|patch_conv)$")
+_SETS_DTYPE = re.compile(r"(patch_embedding|patch_embeddings\.projection|patch_conv|\.time_embedder\.linear_\d)$")
 _KERNELS = ("ModuleFusedSDPA", "Matmul", "Softmax")
 
 
@@ -26,7 +26,8 @@ class Quantization:
     """Made before the model is sharded, applied after it has moved, and then kept on it."""
 
     def __init__(self, target: Any, config: Config, device: torch.device, dtype: torch.dtype, ranks: int) -> None:
-        self.model, self.config, self.ranks = patches.main_model(target), config, ranks
+        self.parts, self.config, self.ranks = patches.main_models(target), config, ranks
+        self.model = nn.ModuleDict(self.parts) if len(self.parts) > 1 else patches.main_model(target)
         self.prefix = config.prefix  # the working folder may change before measuring ends
         self.backend = backends.of(device)
         self.quantizer = Quantizer(config, self.backend, dtype)
@@ -52,12 +53,13 @@ class Quantization:
             self.quantizer.convert(self.model, self.layers, measured)
             self.backend.after_fp8(self.model)
         self.model.eval()
-        record.record_of(self.model).quantization = self
+        for part in self.parts.values():
+            record.record_of(part).quantization = self
 
     def _choose_layers(self) -> None:
         model, unmeasured = self.model, []
         uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
-        idle, first = _unread_modules(model), next(model.parameters())
+        idle, firsts = _unread_modules(model), {id(next(part.parameters())) for part in self.parts.values()}
         for name, module in model.named_modules():
             kind, weight = type(module).__name__, getattr(module, "weight", None)
             if kind not in (*_WEIGHTED, *_KERNELS, "KVCache"):
@@ -70,7 +72,7 @@ class Quantization:
                 reason = f"the quantizer has no {kind} for {self.backend.name} and this config"
             elif module in idle:
                 reason = "no output needs it"
-            elif weight is first or _PATCH_EMBEDDING.search(name):
+            elif id(weight) in firsts or _SETS_DTYPE.search(name):
                 reason = "the library casts inputs to its dtype"
             elif weight is not None and uses[id(weight)] > 1:
                 reason = "its weight is tied to another layer's"

@@ -44,7 +44,8 @@ def all_differ(results):
 def test_each_family(family, device, fused_calls):
     fast, stock = pair(family, device)
     assert_draws_as_stock(fast, stock, prompt=["a cat", "two dogs"])
-    assert_draws_as_stock(fast, stock, height=32 if family == "sana" else 24, width=64 if family == "sana" else 8)
+    height, width = (32, 64) if family.startswith(("sana", "wan")) else (24, 8)
+    assert_draws_as_stock(fast, stock, height=height, width=width)
     report = optimum_ext.report(fast)
     assert fused_calls and not report.slow_calls and ("linear attention" in str(report)) == (family == "sana")
 
@@ -95,15 +96,17 @@ def test_guidance_pairs_stay_together(device):
     assert_draws_as_stock(fast, stock, prompt=["a", "b c"], negative_prompt=["x y", "z"], num_images_per_prompt=2)
 
 
-@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("how", ["anew", "in place", "through data"])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_callbacks_can_change_the_prompt_and_keep_latents(in_place, mode, device):
+def test_callbacks_can_change_the_prompt_and_keep_latents(how, mode, device):
     fast, stock = pair("sd", device)
     kept = []
 
     def callback(pipe, step, timestep, tensors):
         kept.append(tensors["latents"])
-        return {"prompt_embeds": tensors["prompt_embeds"].mul_(-0.8) if in_place else tensors["prompt_embeds"] * -0.8}
+        text = tensors["prompt_embeds"].clone() if how == "anew" else tensors["prompt_embeds"]
+        (text.data if how == "through data" else text).mul_(-0.8)
+        return {"prompt_embeds": text}
 
     options = {"callback_on_step_end": callback, "callback_on_step_end_tensor_inputs": ["latents", "prompt_embeds"]}
     with mode():
@@ -244,7 +247,7 @@ def test_a_changed_padding_mode_takes_effect(device):
 def test_a_network_that_is_not_known_still_gets_its_timesteps(device):
     base = checkpoints.flux()
     control = D.FluxControlNetModel.from_transformer(
-        base.transformer, 1, 1, attention_head_dim=16, num_attention_heads=2
+        base.transformer, 1, 1, attention_head_dim=16, num_attention_heads=4
     )
     stock = D.FluxControlNetPipeline(**base.components, controlnet=optimum_ext.doctor.samples.randomized(control))
     assert_draws_as_stock(optimized(stock, device), stock, control_image=IMAGE)
@@ -277,13 +280,13 @@ def test_real_widths_at_reduced_depth(xl, monkeypatch):
 
 
 @pytest.mark.on("gaudi-eager")
-@pytest.mark.parametrize(("family", "kinds"), [("sana", 1), ("flux", 2)])
+@pytest.mark.parametrize(("family", "kinds"), [("sana", 1), ("flux", 2), ("sd3", 3), ("qwen_image", 1), ("wan", 1)])
 def test_one_block_of_each_kind_is_compiled(family, kinds):
     stock = getattr(checkpoints, family)()
     stock.transformer = samples.randomized(stock.transformer.from_config(stock.transformer.config, num_layers=3))
     fast = optimized(stock, "hpu")
-    for prompt in ("a cat", "a dog"):
-        assert_draws_as_stock(fast, stock, prompt=prompt)
+    for prompt in ("a cat", "two dogs"):
+        assert_draws_as_stock(fast, stock, prompt=prompt, num_inference_steps=2)
     assert optimum_ext.report(fast.transformer).graphs_built == kinds
 
 

@@ -28,7 +28,7 @@ def every_family():
         stock, inputs, pick = family.case()
         fast = sharded(stock)
         assert error(pick(fast(**moved(inputs, DEVICE))), pick(stock(**inputs))) < 1e-5, name
-        assert bool(optimum_ext.report(fast).sharded) == family.shards, name
+        assert optimum_ext.report(fast).sharded, name
         if name in GENERATING:
             inputs = prompts(name, stock, [(5, [(17, 45)])])
             assert_generates_as_stock(fast, stock, inputs, max_new_tokens=3)

@@ -1,7 +1,8 @@
 """Everything that is known about one family of models."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from ...patches.rule import Rule, Shard
 from .decoder import Decoder
@@ -12,10 +13,13 @@ from .vision import Vision
 
 @dataclass(frozen=True)
 class Pipeline:
-    """What `text-to-image` must know of a kind of diffusers pipeline."""
+    """What must be known of a kind of diffusers pipeline."""
 
-    has_unet: bool = False  # which brings DDIM's kind of scheduler, ControlNet, FreeU and a base image
+    has_unet: bool = False  # which brings DDIM as the commands' default, ControlNet and FreeU
     freeu: Mapping[str, float] = field(default_factory=dict)  # the values that its authors give
+    makes_video: bool = False
+    cuts_prompts: bool = False  # whether `encode_prompt` works in shapes that follow a prompt, and so runs on the host
+    compel: str | None = None  # the class of that library that weights its prompts
 
 
 @dataclass(frozen=True)
@@ -24,11 +28,13 @@ class Family:
 
     names: tuple[str, ...] = ()  # as the docs and messages list it
     rules: Mapping[str, Rule] = field(default_factory=dict)
+    processors: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # forwards, by diffusers' processor
     shards: Mapping[str, tuple[Shard, ...]] = field(default_factory=dict)
     decoders: Mapping[str, type[Decoder]] = field(default_factory=dict)
     visions: Mapping[str, type[Vision]] = field(default_factory=dict)
     towers: Mapping[str, type[Tower]] = field(default_factory=dict)
     denoisers: Mapping[str, type[Denoiser]] = field(default_factory=dict)
+    text_encoders: Mapping[str, type[Denoiser]] = field(default_factory=dict)  # only as parts of a pipeline
     text_towers: Mapping[str, type[Tower]] = field(default_factory=dict)  # by the dual encoder's `model_type`
     captions: Mapping[str, str] = field(default_factory=dict)  # by `model_type`, if it has no chat: how to ask for one
     pipelines: Mapping[str, Pipeline] = field(default_factory=dict)  # by how the class's name starts

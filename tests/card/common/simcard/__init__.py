@@ -72,6 +72,11 @@ _DEVICE_API = {
 }
 
 
+def refuse_wide_numbers():
+    """Intel lists float64 and complex numbers as unsupported, or very limited."""
+    torch.ops.simcard.refuse_wide_numbers()
+
+
 def note(name, **arguments):
     kernels[name] += 1
     last_call[name] = arguments

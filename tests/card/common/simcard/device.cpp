@@ -32,6 +32,13 @@ std::vector<int64_t> launched;  // one hash for each flushed graph
 std::atomic<int64_t> reads{0}, dynamic_ops{0}, ops{0}, in_use{0}, peak{0};
 thread_local int depth = 0;     // above 0 inside a kernel, whose own copies do not count
 
+std::atomic<bool> narrow{false};  // whether float64 and complex numbers are refused
+
+void check_numbers(const std::string& name, const at::Tensor& tensor) {
+  bool wide = tensor.is_complex() || tensor.scalar_type() == at::kDouble;
+  TORCH_CHECK(depth || !narrow || tensor.is_cpu() || !wide, name, " got ", tensor.scalar_type(), ", which the card lacks");
+}
+
 void flush() {
   std::lock_guard<std::mutex> hold(trace_lock);
   if (pending) launched.push_back(static_cast<int64_t>(pending));
@@ -127,6 +134,7 @@ at::Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride, std::opti
 
 // A copy from the host is a transfer, and no part of any graph.
 at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool) {
+  check_numbers("copy", to);
   if (to.is_cpu()) host_read();
   else if (!from.is_cpu()) trace("copy", {from, to});
   if (to.numel()) on_host(to).copy_(on_host(from));
@@ -167,6 +175,7 @@ void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       const auto& tensor = item.toTensor();
       TORCH_CHECK(depth || indices || !tensor.is_cpu() || tensor.dim() == 0,
                   "Expected all tensors to be on the same device, but ", name, " got one on the cpu");
+      check_numbers(name, tensor);
       dynamic |= indices && tensor.scalar_type() == at::kBool;
       tensors.push_back(tensor);
     }
@@ -247,5 +256,6 @@ TORCH_LIBRARY(simcard, m) {
   m.def("take_launched", take_launched);
   m.def("counters", []() -> std::vector<int64_t> { return {reads, dynamic_ops, ops, in_use, peak}; });
   m.def("reset_peak", []() { peak = in_use.load(); });
+  m.def("refuse_wide_numbers", []() { narrow = true; });
   m.def("quiet", [](int64_t step) { depth += step; });
 }

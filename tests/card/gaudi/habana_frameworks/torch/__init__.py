@@ -9,6 +9,7 @@ assert not (utils.internal.is_lazy() and simcard.FAULT == "upstream-torch"), (
     "Stock PyTorch is not supported in Lazy mode."
 )
 simcard.install("hpu", hpu)
+simcard.refuse_wide_numbers()
 hccl.register()
 core.hpu = hpu
 if utils.internal.is_lazy():

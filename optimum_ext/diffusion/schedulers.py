@@ -1,0 +1,46 @@
+"""Schedulers keep their numbers on the host, where reading them or branching on them stalls nothing."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..graphs.runtime import by_name
+from ..patches import record
+
+_UNIPC_UPDATES = ("multistep_uni_p_bh_update", "multistep_uni_c_bh_update")
+
+
+def keep_on_host(scheduler: Any) -> None:
+    if record.find(scheduler) is not None:
+        return
+    record.override(scheduler, "set_timesteps", _set_timesteps)
+    if type(scheduler).__name__ == "UniPCMultistepScheduler" and type(scheduler).__module__.startswith("diffusers."):
+        for name in _UNIPC_UPDATES:
+            record.override(scheduler, name, functools.partial(_weighted_sum, name))
+
+
+def _set_timesteps(scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+    given = by_name(scheduler, "set_timesteps", args, kwargs)
+    return record.stock(scheduler, "set_timesteps")(**{**given, **({"device": "cpu"} if "device" in given else {})})
+
+
+def _weighted_sum(name: str, scheduler: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """UniPC solves a small linear system wherever its samples are, and returns a weighted sum of those.
+
+    Given unit vectors on the host in their place, stock's own code yields the weights.
+    """
+    update, history = record.stock(scheduler, name), scheduler.model_outputs
+    samples = {key: value for key, value in kwargs.items() if isinstance(value, Tensor)}
+    if args or scheduler.solver_p or history[-1].is_cpu:
+        return update(*args, **kwargs)
+    tensors = [*samples.values(), *history]
+    units = list(torch.eye(len(tensors), dtype=torch.float64)[:, None])
+    try:
+        scheduler.model_outputs = units[len(samples) :]
+        weights = update(**{**kwargs, **dict(zip(samples, units, strict=False))})[0].float()
+    finally:
+        scheduler.model_outputs = history
+    terms = [weight * tensor.float() for weight, tensor in zip(weights, tensors, strict=True) if tensor is not None]
+    return functools.reduce(torch.add, terms).to(samples["sample" if "sample" in samples else "last_sample"].dtype)

@@ -1,0 +1,25 @@
+"""T5 and UMT5, the large text encoders of Flux, SD3 and Wan. Their pipelines pad every prompt to one length."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from .. import compat
+from ..backends.base import additive
+from .base import Denoiser, Family
+
+
+class T5(Denoiser):
+    @property
+    def layers(self) -> list[nn.Module]:
+        return list(self.module.encoder.block)
+
+    def run(self, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
+        if (mask := inputs.get("attention_mask")) is not None and mask.ndim == 2:
+            mask = compat.text_tower_mask(mask, causal=False)
+            inputs = {**inputs, "attention_mask": mask if mask.ndim == 2 else additive(mask, self.module.dtype)}
+        return forward(**inputs)
+
+
+FAMILY = Family(text_encoders={"T5EncoderModel": T5, "UMT5EncoderModel": T5})

@@ -1,0 +1,94 @@
+"""Wan 2.1 and 2.2: self-attention over a video's tokens, then cross-attention to a text and perhaps to an image."""
+
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+from .. import backends
+from ..layers.attention import attend, split_heads
+from ..patches.record import stock
+from ..patches.rule import Rule
+from .base import Denoiser, Family, Pipeline, processors
+from .base.denoiser import Plan
+from .base.processors import attention_shard, feed_forward_shard
+
+if TYPE_CHECKING:
+    from diffusers.models.transformers.transformer_wan import WanAttention, WanRotaryPosEmbed
+
+_TEXT_TOKENS = 512  # as stock assumes; an image's tokens stand before them
+
+
+def attention(
+    self: "WanAttention",
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor | None = None,
+    attention_mask: Tensor | None = None,
+    rotary_emb: tuple[Tensor, Tensor] | None = None,
+) -> Tensor:
+    """Its norms span all heads."""
+    size, image = processors.head_size(self), None
+    source = hidden_states if encoder_hidden_states is None else encoder_hidden_states
+    if self.add_k_proj is not None:
+        start = source.shape[1] - _TEXT_TOKENS
+        image, source = source[:, :start], source[:, start:]
+    q = split_heads(self.norm_q(self.to_q(hidden_states)), size)
+    k, v = split_heads(self.norm_k(self.to_k(source)), size), split_heads(self.to_v(source), size)
+    if rotary_emb is not None:
+        cos, sin = (table[0, :, 0, ::2] for table in rotary_emb)  # each value stands twice
+        q, k = processors.rotate_pairs(q, cos, sin), processors.rotate_pairs(k, cos, sin)
+    if encoder_hidden_states is None:
+        return processors.project_out(self, processors.attend_to_all(self, q, k, v, attention_mask))
+    output, _ = attend(self, q, k, v, attention_mask)
+    if image is not None and image.shape[1]:
+        k, v = split_heads(self.norm_added_k(self.add_k_proj(image)), size), split_heads(self.add_v_proj(image), size)
+        output = output + attend(self, q, k, v)[0]
+    return processors.project_out(self, output)
+
+
+def rotary_tables(self: "WanRotaryPosEmbed", hidden_states: Tensor) -> tuple[Tensor, ...]:
+    return self._optimum_ext.context or stock(self, "forward")(hidden_states)
+
+
+def frames(self: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """The VAE keeps its cache in a Python list, which no graph can. A lazy device would gather the whole video."""
+    result = stock(self, "forward")(x, *args, **kwargs)
+    backends.of(x.device).step()
+    return result
+
+
+class Wan(Denoiser):
+    batches_guidance = False
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        return list(self.module.blocks)
+
+    @property
+    def rotary(self) -> nn.Module:
+        return self.module.rope
+
+    def plan_sources(self, inputs: dict[str, Any]) -> tuple[Any, ...]:
+        return (inputs["hidden_states"].shape,)
+
+    def plan(self, inputs: dict[str, Any], padded: bool) -> Plan:
+        on_host = {name: table.cpu() for name, table in self.rotary.named_buffers()}
+        stand_in: Any = SimpleNamespace(**vars(self.rotary), **on_host)
+        return Plan(type(self.rotary).forward(stand_in, inputs["hidden_states"]))
+
+
+VIDEO_VAE = Rule(frames, attention=False)
+
+FAMILY = Family(
+    names=("Wan 2.1", "Wan 2.2"),
+    rules={
+        "WanAttention": processors.RULE,
+        "WanRotaryPosEmbed": Rule(rotary_tables, attention=False),
+        "WanEncoder3d": VIDEO_VAE,
+        "WanDecoder3d": VIDEO_VAE,
+    },
+    processors={"WanAttnProcessor": attention},
+    shards={"WanTransformerBlock": (attention_shard("attn1"), attention_shard("attn2"), feed_forward_shard("ffn"))},
+    denoisers={"WanTransformer3DModel": Wan},
+    pipelines={"Wan": Pipeline(makes_video=True, cuts_prompts=True)},
+)

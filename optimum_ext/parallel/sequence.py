@@ -1,0 +1,52 @@
+"""Context parallelism: each rank holds a share of the tokens, and trades it for a share of the heads to attend."""
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+
+from .. import compat_diffusers, models
+from ..errors import OptimumExtError
+from ..models.base import processors
+from . import group
+
+
+def check(model: nn.Module, ranks: int) -> None:
+    name = type(model).__name__
+    if not (models.is_denoiser(model) and compat_diffusers.has_context_plan(model)):
+        raise OptimumExtError(
+            f"The installed diffusers has no plan for context parallelism in {name}. Shard it instead."
+        )
+    if compat_diffusers.context_parallel(model):
+        raise OptimumExtError(f"{name} has context parallelism already.")
+    if (heads := models.denoiser_of(model).module.config.num_attention_heads) % ranks:
+        raise OptimumExtError(f"{name} has {heads} heads, which {ranks} ranks cannot share for context parallelism.")
+    _check_known(model)
+
+
+def split(model: nn.Module, ranks: int, device: torch.device) -> None:
+    """Every rank must call it."""
+    mesh = init_device_mesh(device.type, (group.size() // ranks, 1, ranks), mesh_dim_names=("team", "ring", "ulysses"))
+    compat_diffusers.split_sequence(model, mesh, device)
+    check_processors(model)
+
+
+def check_processors(model: nn.Module) -> None:
+    """A processor that is not told of the other ranks attends within its share, and the image is silently wrong."""
+    if compat_diffusers.context_parallel(model):
+        _check_known(model)
+        for layer in _attentions(model).values():
+            compat_diffusers.share_parallel_config(model, layer.processor)
+
+
+def _attentions(model: nn.Module) -> dict[str, nn.Module]:
+    return {name: module for name, module in model.named_modules() if models.RULES.find(module) is processors.RULE}
+
+
+def _check_known(model: nn.Module) -> None:
+    for name, layer in _attentions(model).items():
+        kind = processors.processor_name(layer)
+        if kind not in processors.FORWARDS or not hasattr(layer.processor, "_parallel_config"):
+            raise OptimumExtError(
+                f"Under context parallelism, {kind} in {name} could attend within one rank's tokens alone. "
+                "Use the model's own attention processor."
+            )

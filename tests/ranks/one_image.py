@@ -1,0 +1,88 @@
+"""Every rank checks images that it makes with others against stock's. The device is the first argument."""
+
+import os
+import sys
+
+import checkpoints
+import diffusers as D
+import pytest
+import torch
+from helpers import assert_draws_as_stock, draw, optimized
+
+import optimum_ext
+from optimum_ext.diffusion.network import Network
+from optimum_ext.doctor import samples
+from optimum_ext.parallel import group, teams
+
+DEVICE, RANKS = sys.argv[1], group.size()
+COMPILES = os.environ.get("PT_HPU_LAZY_MODE") == "0"  # then one family must do
+GUIDED = {"flux": {"negative_prompt": "a dog", "true_cfg_scale": 3.0}}
+
+
+def checked(family, **options):
+    stock = getattr(checkpoints, family)()
+    fast = optimized(stock, DEVICE, **options)
+    assert_draws_as_stock(fast, stock, **GUIDED.get(family, {}))
+    assert not optimum_ext.report(fast).slow_calls, family
+    return fast, stock
+
+
+def tensor_parallel():
+    for family in ["wan"] if COMPILES else ["flux", "sana", "sd3", "qwen_image", "wan_two_experts"]:
+        fast, stock = checked(family, tensor_parallel=True)
+        held, whole = (sum(weight.numel() for weight in pipe.transformer.parameters()) for pipe in (fast, stock))
+        assert held < 0.9 * whole, family
+    unknown = D.UNet2DModel(8, block_out_channels=(8, 8, 8, 8), norm_num_groups=4)
+    with pytest.raises(optimum_ext.OptimumExtError, match="Nothing of UNet2DModel can be sharded"):
+        optimized(unknown, DEVICE, tensor_parallel=True)
+
+
+def guidance():
+    for family in [] if COMPILES else ["sdxl", "sd3", "flux", "qwen_image", "wan_two_experts"]:
+        fast, stock = checked(family, distributed_cfg=True)
+        rows, exchanges, whole, exchange = [], [], Network._whole, teams.Pair.exchange
+
+        def counting_rows(network, inputs, rows=rows, whole=whole):
+            rows.extend(inputs["encoder_hidden_states"] if network.guidance else [])
+            return whole(network, inputs)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Network, "_whole", counting_rows)
+            patch.setattr(teams.Pair, "exchange", lambda *a, seen=exchanges, real=exchange: seen.append(1) or real(*a))
+            assert_draws_as_stock(fast, stock, **GUIDED.get(family, {}))
+        assert len(rows) == len(exchanges) == 4, family
+
+
+class Replacement:
+    def __call__(self, *args, **kwargs):
+        raise AssertionError("it would attend within its own share")
+
+
+def context_parallel():
+    for family in ["flux"] if COMPILES else ["wan_5b", "qwen_image", "wan", "flux"]:
+        fast, stock = checked(family, context_parallel_size=RANKS)
+        if family == "qwen_image":
+            assert_draws_as_stock(fast, stock, prompt=["a cat", "two large dogs"])
+    if COMPILES:
+        return
+    layer = fast.transformer.transformer_blocks[0].attn
+    layer.set_processor(type(layer.processor)())  # it has not been told of the other ranks
+    assert_draws_as_stock(fast, stock)
+    layer.set_processor(Replacement())
+    with pytest.raises(optimum_ext.OptimumExtError, match="within one rank's tokens"):
+        draw(fast)
+    if DEVICE == "cpu":  # left to stock, a new processor is silently wrong
+        layer.set_processor(type(stock.transformer.transformer_blocks[0].attn.processor)())
+        assert samples.error(draw(optimum_ext.unpatch(fast)), draw(stock)) > 1e-3
+    with pytest.raises(optimum_ext.OptimumExtError, match="no plan"):
+        optimized(checkpoints.sd3(), DEVICE, context_parallel_size=RANKS)
+    if RANKS == 4:
+        checked("qwen_image", context_parallel_size=2, distributed_cfg=True)
+
+
+with torch.no_grad():
+    tensor_parallel()
+    guidance()
+    if hasattr(D, "ContextParallelConfig"):
+        context_parallel()
+print(f"rank {group.rank()} passed")
