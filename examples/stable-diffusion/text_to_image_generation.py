@@ -1,4 +1,4 @@
-"""Draw images. The same as `optimum-ext text-to-image`."""
+"""Generate images from prompts. The same as `optimum-ext text-to-image`."""
 
 import sys
 

@@ -99,6 +99,14 @@ def add_refused(parser: ArgumentParser, flags: dict[str, str]) -> None:
         group.add_argument(flag, nargs="*", action=_Refuse, help=f"not supported: {reason}", metavar="")
 
 
+SINGLE_FILE_CONFIG = "for one .safetensors file: a folder or hub name with its configs (default: diffusers' guess)"
+
+
+def add_checkpoint_flags(add: Callable[..., Any]) -> None:
+    add("--variant", help="of the checkpoint's files, such as fp16")
+    add("--single_file_config", help=SINGLE_FILE_CONFIG)
+
+
 def add_device_flags(parser: ArgumentParser, graphs: bool = True) -> None:
     """Training has no `graphs`, and takes only the first few."""
     add = parser.add_argument_group("device").add_argument
@@ -145,5 +153,6 @@ def settle_mode(args: Namespace, fp8: bool = False, sharding: bool = True, recip
 
 
 def to_config(kind: type[Config], args: Namespace) -> Config:
-    """The dataclass whose fields are the flags of the same names."""
-    return kind(**{field.name: getattr(args, field.name) for field in dataclasses.fields(kind)})
+    """The dataclass whose fields are the flags of the same names. A command may lack one that has a default."""
+    names = [field.name for field in dataclasses.fields(kind)]
+    return kind(**{name: getattr(args, name) for name in names if hasattr(args, name)})

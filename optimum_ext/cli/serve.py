@@ -55,6 +55,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--image_sizes", nargs="+", type=_size, default=[], metavar="WxH", help="to offer; the first is the default")
     add("--num_inference_steps", type=flags.count, help="unless a request says (default: the pipeline's)")
     add("--guidance_scale", type=flags.amount, help="unless a request says (default: the pipeline's)")
+    flags.add_checkpoint_flags(add)
     flags.add_device_flags(parser)
 
 

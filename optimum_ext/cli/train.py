@@ -29,6 +29,7 @@ _VALIDATION_SCHEDULERS = tuple(name for name in SCHEDULERS if not name.startswit
 _FLAGS: dict[str, tuple[Any, Any, str]] = {
     "revision": (str, None, "of the base model"),
     "variant": (str, None, "of the base model's files, such as fp16"),
+    "single_file_config": (str, None, flags.SINGLE_FILE_CONFIG),
     "pretrained_vae_model_name_or_path": (str, [None, None, NO], "a replacement VAE"),
     "dataset_name": (str, None, "a hub data set"),
     "dataset_config_name": (str, None, "its configuration"),

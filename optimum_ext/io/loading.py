@@ -35,20 +35,3 @@ def pretrained(loader: Any, name: str, dtype: Any = None, **options: Any) -> Any
     options = {key: value for key, value in options.items() if value is not None}
     with reading(f"the model {name}"):
         return loader.from_pretrained(name, **options, **(compat.dtype_keyword(loader, dtype) if dtype else {}))
-
-
-def pipeline_class(name: str, revision: str | None = None) -> str:
-    """The name of the class that a diffusers checkpoint was saved from."""
-    check_folder(name)
-    with reading(f"the model {name}"):
-        return diffusers.DiffusionPipeline.load_config(name, revision=revision)["_class_name"]
-
-
-def is_pipeline(name: str, token: str | None = None) -> bool:
-    """Whether a checkpoint is diffusers', and not transformers'."""
-    check_folder(name)
-    try:
-        diffusers.DiffusionPipeline.load_config(name, token=token)
-    except OSError:
-        return False
-    return True

@@ -12,6 +12,8 @@ class ServeConfig(DeviceConfig):
     served_model_name: str | None
     token: str | None = field(repr=False)
     lora_id: str | None
+    variant: str | None
+    single_file_config: str | None
     processor_kwargs: dict[str, Any]
     host: str
     port: int

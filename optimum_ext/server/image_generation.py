@@ -16,6 +16,7 @@ from .. import api, backends
 from ..compat import accepts
 from ..errors import OptimumExtError
 from ..io.images import to_base64
+from ..io.pipeline_files import Checkpoint
 from ..tasks.diffusion import pipelines
 from .config import ServeConfig
 from .dispatch import Dispatcher, Event, Worker
@@ -121,7 +122,10 @@ class ImageRoute(Route):
 
 
 def load(config: ServeConfig, options: dict[str, Any]) -> Service:
-    pipe = pipelines.load_for_text(config.model_name_or_path, options["dtype"], config.lora_id, config.token)
+    checkpoint = Checkpoint(config.model_name_or_path, config.variant, config.single_file_config, token=config.token)
+    pipe = pipelines.open_for(checkpoint, "Text2Image", options["dtype"])
+    if config.lora_id:
+        pipelines.merge_lora(pipe, config.lora_id)
     api.optimize(pipe, **options)
     worker = ImageWorker(pipe, config, options["graphs"] != "off" or backends.of(pipe.device).lazy)
     return worker, functools.partial(ImageRoute, worker)

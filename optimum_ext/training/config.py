@@ -14,6 +14,7 @@ class TrainingConfig:
     instance_prompt: str | None
     revision: str | None
     variant: str | None
+    single_file_config: str | None
     pretrained_vae_model_name_or_path: str | None
     dataset_name: str | None
     dataset_config_name: str | None

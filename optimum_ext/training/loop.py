@@ -15,6 +15,7 @@ from .. import backends, models, patches
 from ..errors import OptimumExtError, require
 from ..io import files, fingerprint, folders, hub, loading, profiling
 from ..io.image_folders import images_in
+from ..io.pipeline_files import Checkpoint
 from ..options import PatchOptions
 from ..parallel import group
 from ..quantization import identity
@@ -104,16 +105,15 @@ def _identity(stream: Stream, base_model: str) -> dict[str, Any]:
 
 def _load(kind: type[Recipe], config: TrainingConfig, dtype: Any = None, **parts: Any) -> Any:
     name = config.pretrained_model_name_or_path
-    saved = loading.pipeline_class(name, config.revision)
+    checkpoint = Checkpoint(name, config.variant, config.single_file_config, config.revision)
+    saved = checkpoint.class_name
     if saved != kind.pipeline_class:
         raise OptimumExtError(f"{name} holds a {saved}, but this command trains a {kind.pipeline_class}.")
     if config.pretrained_vae_model_name_or_path:
         parts["vae"] = loading.pretrained(
             diffusers.AutoencoderKL, config.pretrained_vae_model_name_or_path, torch.float32
         )
-    return loading.pretrained(
-        getattr(diffusers, saved), name, dtype, revision=config.revision, variant=config.variant, **parts
-    )
+    return checkpoint.load(getattr(diffusers, saved), dtype or torch.float32, **parts)
 
 
 def _recipe(kind: type[Recipe], config: TrainingConfig, device: torch.device) -> tuple[Recipe, str]:

@@ -54,7 +54,7 @@ from optimum_ext.server.metrics import Metrics
 with contextlib.suppress(ImportError):
     import simcard
     watch = Metrics.watch
-    Metrics.watch = lambda self, w: (watch(self, w), self.gauge("card", "", lambda: simcard._totals["graphs"]))
+    Metrics.watch = lambda self, w: (watch(self, w), self.gauge("card", "", lambda: simcard.totals()["graphs"]))
 """
     flags = ["--max_model_len", 512, "--max_batch_size", 1 if target == "gaudi-eager" else 4]
     with served(folder, *flags, target=target, script=script(tmp_path, counting)) as server:

@@ -1,0 +1,75 @@
+"""The settings of the commands that generate images and videos."""
+
+from dataclasses import dataclass
+
+from ..device import DeviceConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class VideoConfig:
+    image_path: list[str] | None  # the first frames
+    num_frames: int
+    fps: int
+    gif: bool
+    save_frames_as_images: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiffusionConfig(DeviceConfig):
+    model_name_or_path: str
+    variant: str | None
+    single_file_config: str | None
+    lora_id: str | None
+    lora_scale: float | None
+    unet_adapter_name_or_path: str | None = None
+    text_encoder_adapter_name_or_path: str | None = None
+
+    prompts: list[str]
+    prompts_file: str | None
+    prompts_2: list[str] | None = None
+    prompts_3: list[str] | None = None
+    negative_prompts: list[str] | None
+    negative_prompts_2: list[str] | None = None
+    negative_prompts_3: list[str] | None = None
+    use_compel: bool = False
+    num_images_per_prompt: int  # or videos
+    batch_size: int
+    seed: int
+
+    height: int
+    width: int
+    scheduler: str | None
+    timestep_spacing: str | None
+    num_inference_steps: int
+    guidance_scale: float
+    true_cfg_scale: float | None = None
+    eta: float
+    use_freeu: bool = False
+    use_zero_snr: bool = False
+    base_image: str | None = None
+    mask_image: str | None = None
+    strength: float | None = None
+    control_image: str | None = None
+    controlnet_model_name_or_path: str = ""
+    control_preprocessing_type: str = ""
+    video: VideoConfig | None = None
+
+    quant_mode: str | None
+    quant_config: str | None
+    distributed: bool
+    use_distributed_cfg: bool
+    context_parallel_size: int
+    graph_dir: str | None
+    throughput_warmup_steps: int
+    profiling_warmup_steps: int
+    profiling_steps: int
+    output_type: str
+    image_save_dir: str  # or the videos'
+    pipeline_save_dir: str | None
+
+    @property
+    def task(self) -> str:
+        """As diffusers names its `AutoPipelineFor...` classes."""
+        if self.video:
+            return "Image2Video" if self.video.image_path else "Text2Video"
+        return "Inpainting" if self.mask_image else "Image2Image" if self.base_image else "Text2Image"
