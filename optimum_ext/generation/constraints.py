@@ -1,5 +1,6 @@
 """Hooks for `generate` that hold an answer to a JSON schema, or end it at a text. Each serves one call."""
 
+import functools
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -10,14 +11,16 @@ from transformers import PreTrainedTokenizerBase
 
 from ..errors import InputError, require
 
+_KEPT_GRAMMARS = 32
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}  # no room to idle in
 
 
 def grammar_of(schema: dict[str, Any]) -> str:
     """Refuses a schema that llguidance cannot hold an answer to."""
     matcher = require("llguidance", "schema").LLMatcher
+    plain = {key: value for key, value in schema.items() if key != "x-guidance"}  # which could loosen the JSON
     try:
-        grammar = matcher.grammar_from_json_schema(json.dumps(schema), defaults=_ONE_LINE)
+        grammar = matcher.grammar_from_json_schema(json.dumps(plain), defaults=_ONE_LINE)
         fault = matcher.validate_grammar(grammar)
     except ValueError as error:
         fault = str(error)
@@ -30,13 +33,20 @@ class Vocabulary:
     """A tokenizer as llguidance needs it, which takes about a second to build."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, size: int, stop_tokens: list[int]) -> None:
-        self.size = size
+        self.stop_tokens = stop_tokens
+        self.start_of = functools.lru_cache(_KEPT_GRAMMARS)(self._start_of)
         try:
             self.tokens = require("llguidance.hf", "schema").from_tokenizer(
                 tokenizer, max(size, len(tokenizer)), stop_tokens
             )
         except ValueError as error:
             raise InputError(f"This model's tokenizer cannot follow a JSON schema: {error}") from error
+
+    def _start_of(self, grammar: str) -> Any:
+        """A matcher to copy, which can take a while to build."""
+        llguidance = require("llguidance", "schema")
+        limits = llguidance.LLParserLimits(verbose_errors=False)
+        return llguidance.LLMatcher(self.tokens, grammar, log_level=0, limits=limits)
 
     def bytes_of(self, token_id: int) -> bytes:
         """A token may hold part of a character."""
@@ -47,7 +57,7 @@ class FollowGrammar:
     """A logits processor."""
 
     def __init__(self, grammar: str, vocabulary: Vocabulary) -> None:
-        self.start = require("llguidance", "schema").LLMatcher(vocabulary.tokens, grammar, log_level=0)
+        self.start, self.stop_tokens = vocabulary.start_of(grammar), vocabulary.stop_tokens
         self.rows: list[Any] = []
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
@@ -58,6 +68,11 @@ class FollowGrammar:
         biases = [bytearray(row.compute_logit_bias()) for row in self.rows]
         if faults := [row.get_error() for row in self.rows if row.is_error()]:
             raise InputError(f"The answer could not be held to the JSON schema: {faults[0].splitlines()[0]}")
+        for row, bias in zip(self.rows, biases, strict=True):
+            for token in () if row.is_accepting() or row.is_stopped() else self.stop_tokens:
+                bias[token] = 0  # it would end the answer inside its JSON
+            if not bias.strip(b"\0"):
+                raise InputError("The answer could not be held to the JSON schema, which spells a special token.")
         allowed = torch.stack([torch.frombuffer(bias, dtype=torch.uint8)[: scores.shape[1]] for bias in biases])
         return scores.masked_fill(allowed.to(scores.device) == 0, -torch.inf)
 

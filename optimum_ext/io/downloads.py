@@ -31,20 +31,34 @@ class _Checked(requests.adapters.HTTPAdapter):
 
     def send(self, request: requests.PreparedRequest, **options: Any) -> requests.Response:
         self.check(request.url)
-        return super().send(request, **options)
+        reply = super().send(request, **options)
+        if reply.is_redirect:
+            reply.close()  # or its body would be read, however long
+        return reply
 
 
-def read(url: str, max_bytes: int, check: Check = lambda url: None) -> bytes:
-    """It stops soon after `max_bytes`. Raises `OSError` or `ValueError`, as `check` may for any URL on the way."""
+def read(url: str, max_bytes: int) -> bytes:
+    """It stops soon after `max_bytes`. Raises `OSError` or `ValueError`."""
     if is_data_url(url):
+        if "," not in url:
+            raise ValueError("a data: URL needs a comma before its data")
         with urllib.request.urlopen(url) as reply:
             return reply.read()
-    # A server can send its headers a byte at a time, or ask for a long wait, and no timeout of a socket ends that.
-    future: Future[bytes] = Future()
-    threading.Thread(target=_fulfil, args=(future, url, max_bytes, check), daemon=True).start()
+    future = start(url, max_bytes, lambda url: None)
     if not concurrent.futures.wait([future], DEADLINE_SECONDS).done:
         raise TimeoutError(f"it took more than {DEADLINE_SECONDS} seconds")
     return future.result()
+
+
+def start(url: str, max_bytes: int, check: Check) -> "Future[bytes]":
+    """On a thread, because a server can send its headers a byte at a time, and no timeout of a socket ends that.
+
+    `check` sees each URL on the way, and again as its data comes. It ends the download by raising.
+    """
+    future: Future[bytes] = Future()
+    future.set_running_or_notify_cancel()
+    threading.Thread(target=_fulfil, args=(future, url, max_bytes, check), daemon=True).start()
+    return future
 
 
 def _fulfil(future: "Future[bytes]", url: str, max_bytes: int, check: Check) -> None:
@@ -63,6 +77,7 @@ def _download(url: str, max_bytes: int, check: Check, deadline: float) -> bytes:
                 raise OSError(f"HTTP Error {reply.status_code}: {reply.reason}")
             data = bytearray()
             while len(data) <= max_bytes and (piece := reply.raw.read1(1 << 16, decode_content=True)):
+                check(reply.url)
                 if time.monotonic() > deadline:
                     raise TimeoutError(f"it took more than {DEADLINE_SECONDS} seconds")
                 data += piece

@@ -1,8 +1,10 @@
 """Images from files and URLs, as upright 8-bit RGB."""
 
 import base64
+import contextlib
 import importlib.util
 import io
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -64,12 +66,14 @@ def decode_image(
 
 def to_base64(image: Image.Image, kind: str = "png") -> str:
     file = io.BytesIO()
-    image.save(file, kind)
+    image.save(file, kind, quality=100)
     return base64.b64encode(file.getvalue()).decode()
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
-    image = ImageOps.exif_transpose(image)
+    image.load()
+    with contextlib.suppress(TypeError, ValueError, SyntaxError, struct.error):  # damaged notes on sound pixels
+        ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255
         values = np.nan_to_num(np.asarray(image, dtype=np.float32))
         top = values.max()

@@ -21,7 +21,7 @@ class Routes:
         self.config, self.metrics, self.started = config, metrics, int(time.time())
         self.route: Route | None = None  # once the model is warm
         self.app = FastAPI(openapi_url=None, redirect_slashes=False)
-        self.app.get("/health")(self.health)
+        self.app.api_route("/health", methods=["GET", "HEAD"])(self.health)
         self.app.get("/metrics")(self.show_metrics)
         self.app.get("/v1/models")(self.list_models)
         self.app.get("/v1/models/{name:path}")(self.show_model)

@@ -29,14 +29,29 @@ class Worker(Generic[Job]):
 
     def __init__(self, model: Any, max_batch_size: int) -> None:
         self.model, self.max_batch_size = model, max_batch_size
-        self.waiting: dict[int, Job] = {}  # in order of arrival
+        self.waiting: dict[int, Job] = {}
         self.running: dict[int, Any] = {}
+        self._turns: dict[int, int] = {}  # of those that wait
+        self._turn = 0
+
+    def admit(self, jobs: dict[int, Job]) -> None:
+        """One request's. Requests take turns, so that one with many jobs holds up no other for long."""
+        self.waiting |= jobs
+        self._turns |= {job_id: self._turn + place for place, job_id in enumerate(jobs)}
+
+    def in_turn(self) -> list[int]:
+        return sorted(self.waiting, key=self._turns.__getitem__)
+
+    def take(self, job_id: int) -> Job:
+        self._turn = max(self._turn, self._turns.pop(job_id))
+        return self.waiting.pop(job_id)
 
     def warm_up(self) -> None:
         raise NotImplementedError
 
     def abort(self, job_id: int) -> None:
         self.waiting.pop(job_id, None)
+        self._turns.pop(job_id, None)
 
     def step(self) -> list[Event]:
         raise NotImplementedError
@@ -44,7 +59,7 @@ class Worker(Generic[Job]):
 
 @dataclass
 class Commands:
-    admit: dict[int, Any] = field(default_factory=dict)
+    admit: list[dict[int, Any]] = field(default_factory=list)
     abort: list[int] = field(default_factory=list)
     stop: bool = False
 
@@ -63,7 +78,8 @@ class Dispatcher:
         """Until `stop`. If the worker fails, so does every open request, and this raises."""
         try:
             while not (commands := group.broadcast(self._take() if group.rank() == 0 else None)).stop:
-                self.worker.waiting |= commands.admit
+                for jobs in commands.admit:
+                    self.worker.admit(jobs)
                 for job_id in commands.abort:
                     self.worker.abort(job_id)
                 if (self.worker.waiting or self.worker.running) and (events := self.worker.step()):
@@ -82,7 +98,7 @@ class Dispatcher:
         with contextlib.suppress(queue.Empty):
             while True:
                 more = self.inbox.get(block=is_idle, timeout=HEARTBEAT_SECONDS)
-                merged.admit |= more.admit
+                merged.admit += more.admit
                 merged.abort += more.abort
                 merged.stop |= more.stop
                 is_idle = False
@@ -110,7 +126,7 @@ class Ticket:
         self.dispatcher, self.events = dispatcher, asyncio.Queue[Event]()
         self.job_ids = [next(dispatcher.job_ids) for _ in jobs]  # consecutive
         dispatcher.tickets |= dict.fromkeys(self.job_ids, self)
-        dispatcher.inbox.put(Commands(admit=dict(zip(self.job_ids, jobs, strict=True))))
+        dispatcher.inbox.put(Commands(admit=[dict(zip(self.job_ids, jobs, strict=True))]))
 
     async def next(self) -> tuple[int, Any]:
         """A job's place in the request, and its news."""

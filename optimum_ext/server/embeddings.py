@@ -67,9 +67,10 @@ class EmbeddingWorker(Worker[Job]):
                 self._embed([[0] * length] * rows)
 
     def step(self) -> list[Event]:
-        kind = type(next(iter(self.waiting.values())))
-        job_ids = [job_id for job_id, job in self.waiting.items() if type(job) is kind][: self.max_batch_size]
-        self.running = {job_id: self.waiting.pop(job_id) for job_id in job_ids}
+        waiting = self.in_turn()
+        kind = type(self.waiting[waiting[0]])
+        job_ids = [job_id for job_id in waiting if type(self.waiting[job_id]) is kind][: self.max_batch_size]
+        self.running = {job_id: self.take(job_id) for job_id in job_ids}
         embeddings, self.running = self._embed(list(self.running.values())), {}
         return list(map(Event, job_ids, embeddings))
 
@@ -91,17 +92,20 @@ class EmbeddingRoute(Route):
         super().__init__(config, dispatcher, metrics)
         self.preparers, model_config = Preparers(processor), dispatcher.worker.model.config
         self.context = model_config.text_config.max_position_embeddings
+        self.width = (
+            model_config.projection_dim if model_config.model_type == "clip" else model_config.vision_config.hidden_size
+        )
         self.is_causal = models.TEXT_TOWERS[model_config.model_type].causal
 
     async def __call__(self, request: Request) -> Response:
         body = EmbeddingRequest.parse(request.state.body)
         body.check_model(self.config.model_name)
+        if body.dimensions not in (None, self.width):
+            raise ApiError(f"dimensions is not supported, other than as {self.width}.", "dimensions")
         urls = [part.image_url.url for part in body.input if isinstance(part, ImagePart)]
         files = await input_images.read(urls, self.config)
         jobs, tokens = await self.preparers.run(lambda processor: self._jobs(body, files, processor))
         embeddings = await self.submit(request, jobs).results()
-        if body.dimensions not in (None, len(embeddings[0])):
-            raise ApiError(f"dimensions is not supported: this model's are {len(embeddings[0])}.", "dimensions")
         self.metrics.prompt_tokens.inc(tokens)
         data = [
             {"object": "embedding", "index": index, "embedding": _encoded(embedding, body.encoding_format)}

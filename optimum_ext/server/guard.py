@@ -22,6 +22,7 @@ class Guard:
     def __init__(self, app: ASGIApp, config: ServeConfig, metrics: Metrics) -> None:
         self.app, self.config, self.metrics = app, config, metrics
         self.open_requests = 0
+        metrics.gauge("open_requests", "Requests being sent, waiting or running", lambda: self.open_requests)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] == "/health":
@@ -58,6 +59,8 @@ class Guard:
             is_right = hmac.compare_digest(key.strip().encode("latin-1"), self.config.api_key.encode())
             if scheme.lower() != "bearer" or not is_right:
                 raise ApiError("The API key is missing or wrong.", status=401, code="invalid_api_key")
+        elif "origin" in headers:  # any web page could otherwise use a server on its reader's machine
+            raise ApiError("A server with no API key takes no requests from web pages.", status=403)
         self._check_size(int(headers.get("content-length", 0)))
         if is_work and self.open_requests > self.config.max_batch_size + self.config.max_queue:
             message = f"The queue is full, with {self.config.max_queue} requests. Try again soon."

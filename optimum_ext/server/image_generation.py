@@ -1,4 +1,4 @@
-"""`/v1/images/generations`, for a diffusion pipeline. Images are made one at a time, in order of arrival."""
+"""`/v1/images/generations`, for a diffusion pipeline. Images are made one at a time."""
 
 import asyncio
 import functools
@@ -24,7 +24,7 @@ from .metrics import Metrics
 from .protocol import ApiError, ModelRequest, Seed, seeds
 from .route import Route, Service
 
-MAX_IMAGES, MAX_STEPS, MAX_SIDE, MIN_SIDE, MAX_PROMPT = 10, 200, 2048, 16, 32_000
+MAX_IMAGES, MAX_STEPS, MAX_SIDE, MIN_SIDE, MAX_PROMPT = 10, 200, 2048, 16, 4_000
 
 
 class ImageRequest(ModelRequest):
@@ -36,6 +36,8 @@ class ImageRequest(ModelRequest):
         "moderation": ("auto",),
         "response_format": ("b64_json",),
         "stream": (False,),
+        "partial_images": (0,),
+        "output_compression": (100,),
     }
     prompt: str = Field(max_length=MAX_PROMPT)
     n: int = Field(1, ge=1, le=MAX_IMAGES)
@@ -77,8 +79,8 @@ class ImageWorker(Worker[ImageJob]):
         self.sizes = self.sizes or [image.size]
 
     def step(self) -> list[Event]:
-        job_id = next(iter(self.waiting))
-        self.running = {job_id: self.waiting.pop(job_id)}
+        job_id = self.in_turn()[0]
+        self.running = {job_id: self.take(job_id)}
         try:
             return [Event(job_id, self._generate(self.running[job_id]))]
         except OptimumExtError as error:

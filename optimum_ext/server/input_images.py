@@ -21,23 +21,38 @@ async def read(urls: list[str], config: ServeConfig) -> list[bytes]:
     return [await _read(url, number, config) for number, url in enumerate(urls, 1)]
 
 
-async def _read(url: str, number: int, config: ServeConfig) -> bytes:
-    def check_host(address: str) -> None:
-        """It sees every address that is about to be opened, after a redirect too."""
-        parts = urlsplit(address)
-        port = parts.port or (443 if parts.scheme == "https" else 80)
-        host = f"[{parts.hostname}]" if ":" in str(parts.hostname) else str(parts.hostname)
-        is_listed = {host, f"{host}:{port}"} & set(config.allowed_image_hosts)
-        if not is_listed or "@" in parts.netloc or "\\" in parts.netloc:
-            raise ValueError("its host is not among the server's --allowed_image_hosts. Send it as a data: URL")
+def _check_host(url: str, config: ServeConfig) -> None:
+    parts = urlsplit(url)
+    port = parts.port or (443 if parts.scheme == "https" else 80)
+    host = f"[{parts.hostname}]" if ":" in str(parts.hostname) else str(parts.hostname)
+    is_listed = {host, f"{host}:{port}"} & set(config.allowed_image_hosts)
+    if not is_listed or "@" in parts.netloc or "\\" in parts.netloc:
+        raise ValueError("its host is not among the server's --allowed_image_hosts. Send it as a data: URL")
 
+
+async def _fetch(url: str, config: ServeConfig) -> bytes:
+    is_wanted = True
+
+    def check(address: str) -> None:
+        _check_host(address, config)
+        if not is_wanted:
+            raise OSError("its client has gone")
+
+    check(url)
+    try:
+        download = asyncio.wrap_future(downloads.start(url, config.max_body_bytes, check))
+        return await asyncio.wait_for(download, downloads.DEADLINE_SECONDS)
+    except asyncio.TimeoutError:
+        raise OSError(f"it took more than {downloads.DEADLINE_SECONDS} seconds") from None
+    finally:
+        is_wanted = False
+
+
+async def _read(url: str, number: int, config: ServeConfig) -> bytes:
     if not downloads.is_url(url):
         raise ApiError(f"Image {number} must be a data: URL, or an http URL of a host that the server lists.")
     try:
-        if downloads.is_data_url(url):  # so as not to wait for a thread behind others' downloads
-            return downloads.read(url, config.max_body_bytes)
-        check_host(url)
-        data = await asyncio.to_thread(downloads.read, url, config.max_body_bytes, check_host)
+        data = downloads.read(url, config.max_body_bytes) if downloads.is_data_url(url) else await _fetch(url, config)
     except (OSError, ValueError) as error:
         raise ApiError(f"Cannot read image {number}: {error}.") from error
     if len(data) > config.max_body_bytes:
@@ -49,7 +64,7 @@ def decode(files: list[bytes], config: ServeConfig) -> Iterator[Image]:
     pixels_left = config.max_pixels
     for number, data in enumerate(files, 1):
         try:
-            image = images.decode_image(data, f"number {number}", pixels_left, _FORMATS)
+            image = images.decode_image(data, f"in place {number}", pixels_left, _FORMATS)
         except OptimumExtError as error:
             limits = f"A request may have {config.max_pixels:,} pixels in all, as {', '.join(_FORMATS)}."
             raise ApiError(f"{error} {limits}") from error

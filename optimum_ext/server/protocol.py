@@ -1,5 +1,7 @@
 """What all of OpenAI's routes share: the form of an error, and how a body is read."""
 
+import itertools
+import json
 import secrets
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
@@ -10,6 +12,7 @@ from ..errors import OptimumExtError
 
 B = TypeVar("B", bound="Body")
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+_MOST_VALUES = 50_000
 _SHOWN = 100  # characters of a client's own text in a message
 
 
@@ -57,13 +60,21 @@ class Body(BaseModel):
 
     @classmethod
     def parse(cls: type[B], data: bytes) -> B:
+        if sum(map(data.count, (b",", b"[", b"{"))) > _MOST_VALUES:  # checking each would hold up every other client
+            raise ApiError(f"The body is past the limit of {_MOST_VALUES:,} commas and brackets.")
         try:
             return cls.model_validate_json(data)
         except ValidationError as error:
             fault = error.errors(include_input=False)[0]
-        param = ".".join(map(str, fault["loc"]))[:_SHOWN] or None
+        path = [name for name, _ in itertools.groupby(map(str, fault["loc"]))]  # a part's type is named twice
+        param = ".".join(path)[:_SHOWN] or None
         if fault["type"] == "extra_forbidden":
-            raise ApiError(f"{param} is not supported.", param, code="unsupported_parameter")
+            allowed = " or ".join(map(json.dumps, cls.neutral.get(str(param), ())))
+            raise ApiError(
+                f"{param} is not supported{allowed and f', other than as {allowed}'}.",
+                param,
+                code="unsupported_parameter",
+            )
         raise ApiError(f"{param or 'The body'}: {fault['msg'][: 3 * _SHOWN]}.", param)
 
 

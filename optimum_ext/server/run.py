@@ -65,8 +65,9 @@ class Front:
         self.routes.route = make_route(self.config, dispatcher, self.metrics)
 
     def finish(self, *_: Any) -> None:
-        """Take no more requests, and stop the dispatcher once the open ones are answered. A second call cuts them."""
-        self.http.force_exit, self.http.should_exit = self.http.should_exit, True
+        """Take no more requests, and stop the dispatcher once the open ones are answered. Ctrl-C cuts that short."""
+        self.http.should_exit = True
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
 
     def close(self) -> None:
         self.http.should_exit = True

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from optimum_ext import OptimumExtError
-from optimum_ext.io import downloads
+from optimum_ext.io import downloads, images
 from optimum_ext.io.image_folders import images_in
 from optimum_ext.io.images import SAMPLE_IMAGE, load_image
 
@@ -77,3 +77,10 @@ def test_data_urls():
     with pytest.raises(OptimumExtError) as refusal:
         load_image(url[:2001])
     assert len(str(refusal.value)) < 300
+
+
+def test_damaged_exif_does_not_cost_the_pixels(tmp_path):
+    turned = b"Exif\0\0MM\0*\0\0\0\x08\0\x02\x01\x12\0\x03\0\0\0\x01\0\x06\0\0\x01\x1a\0\x02\0\0\0\x03ab\0\0\0\0\0\0"
+    for name, exif, size in (("a.png", b"Exif\0\0MM\0*\0", (4, 2)), ("a.jpg", turned, (2, 4))):
+        Image.new("RGB", (4, 2)).save(tmp_path / name, exif=exif)
+        assert images.load_image(tmp_path / name).size == size

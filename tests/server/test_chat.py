@@ -194,6 +194,9 @@ BAD = [
     ({"messages": [user("\ud800")]}, 400, "Invalid JSON"),
     (schema_of({"type": "nothing"}), 400, "cannot be enforced"),
     (schema_of({"description": "a" * 70_000}), 400, "65,536 bytes"),
+    (schema_of({"allOf": [{"multipleOf": 997}, {"multipleOf": 9.91}]}), 400, "multipleOf"),
+    (schema_of({"const": "</s>"}), 400, "could not be held"),
+    ({"metadata": [0] * 60_000}, 400, "50,000 commas"),
     (showing(str(SAMPLE_IMAGE)), 400, "must be a data: URL"),
     (showing(SAMPLE_IMAGE.as_uri()), 400, "must be a data: URL"),
     (showing("data:image/png;base64,AAAA"), 400, "not an image"),
@@ -215,7 +218,8 @@ def test_a_bad_request_gets_openais_error(server):
     assert server.post(ROUTE, data=iter([b" " * 100_000] * 3)).status_code == 413
     assert "serves only" in server.post("/v1/embeddings", json={}).json()["error"]["message"]
     assert "Not Found" in server.get("/docs").json()["error"]["message"]
-    assert server.chat(HELLO, max_tokens=1, frequency_penalty=0, tools=[], user="me", logit_bias=None).choices
+    turns = [*HELLO, {"role": "assistant", "content": "a", "parsed": {}}, *HELLO]
+    assert server.chat(turns, max_tokens=1, frequency_penalty=0, tools=[], user="me", logit_bias=None).choices
 
 
 def test_all_but_health_needs_the_key(server):

@@ -109,6 +109,7 @@ ChatWorker.warm_up = warm_up
         assert eventually(health) == server.post("/v1/chat/completions", json={}).status_code == 503
         (tmp_path / "go").touch()
         eventually(lambda: health() == 200)
+        assert server.post("/v1/chat/completions", headers={"Origin": "http://page.invalid"}).status_code == 403
         assert_sigterm_finishes_what_is_running(server, code=0)
 
 

@@ -54,11 +54,12 @@ def test_embeddings_equal_stocks(tmp_path, target):
                 embed(given, **options)
 
 
-def test_texts_of_different_requests_share_a_batch(tmp_path):
+def test_texts_of_different_requests_share_a_batch_and_take_turns(tmp_path):
     processor = transformers.AutoProcessor.from_pretrained(checkpoints.clip(tmp_path))
     worker = EmbeddingWorker(optimized(samples.clip(), "cpu"), 3, processor)
-    worker.waiting = {0: [5, 2], 1: worker.blank_image, 2: [5, 6, 2], 3: [2], 4: [7, 2]}
-    assert [[event.job_id for event in worker.step()] for _ in range(3)] == [[0, 2, 3], [1], [4]]
+    for jobs in ({0: [5, 2], 1: [5, 6, 2], 2: [2], 3: [7, 2]}, {4: worker.blank_image}, {5: [2]}):
+        worker.admit(jobs)
+    assert [[event.job_id for event in worker.step()] for _ in range(3)] == [[0, 5, 1], [4], [2, 3]]
 
 
 @pytest.mark.on("cpu", "gaudi-lazy")

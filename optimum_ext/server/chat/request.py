@@ -1,15 +1,19 @@
 """The body of a chat request, and `generate`'s keywords for it."""
 
 import json
+import math
+from collections.abc import Iterator
+from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
 from ...generation import constraints
+from ...tasks.asking import COLDEST
 from ..protocol import ApiError, Body, ImagePart, ModelRequest, Part, Seed
 
 MAX_CHOICES, MAX_MESSAGES, MAX_SCHEMA_BYTES = 16, 1024, 64 << 10
-_COLDEST = 1e-5  # a lower temperature would overflow, and takes the likeliest token
+MAX_MULTIPLES = 10_000  # llguidance takes time in proportion to these, and its own limits do not count it
 
 
 def _as_parts(content: Any) -> Any:
@@ -20,7 +24,18 @@ def _as_list(stop: Any) -> Any:
     return [stop] if isinstance(stop, str) else stop
 
 
+def _multiples(schema: Any) -> Iterator[int]:
+    """The digits of each `multipleOf`, as a whole number."""
+    for key, value in schema.items() if isinstance(schema, dict) else enumerate(schema):
+        if isinstance(value, dict | list):
+            yield from _multiples(value)
+        elif key == "multipleOf" and type(value) in (int, float) and 0 < abs(value) < math.inf:
+            number = Decimal(str(abs(value))).normalize()
+            yield int(number.scaleb(max(-int(number.as_tuple().exponent), 0)))
+
+
 class Message(Body):
+    ignored = ("parsed",)  # as the client's `parse` leaves it on an answer
     neutral = {"tool_calls": ([],), "annotations": ([],)}
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[list[Part], BeforeValidator(_as_parts), Field(min_length=1, max_length=MAX_MESSAGES)]
@@ -101,6 +116,10 @@ class ChatRequest(ModelRequest):
         schema = (self.response_format.json_schema or JsonSchema()).definition
         if len(json.dumps(schema)) > MAX_SCHEMA_BYTES:
             raise ApiError(f"The schema is past the limit of {MAX_SCHEMA_BYTES:,} bytes.", "response_format")
+        if math.prod(set(_multiples(schema))) > MAX_MULTIPLES:
+            raise ApiError(
+                f"The schema's multipleOf values are past the limit of {MAX_MULTIPLES:,}.", "response_format"
+            )
         return constraints.grammar_of(schema)
 
     def keywords(self, prompt_tokens: int, context: int) -> dict[str, Any]:
@@ -109,7 +128,7 @@ class ChatRequest(ModelRequest):
         if prompt_tokens + new_tokens > context:
             message = f"The prompt's {prompt_tokens} tokens and {new_tokens} new ones pass the limit of {context}."
             raise ApiError(message, "messages", code="context_length_exceeded")
-        keywords: dict[str, Any] = {"max_new_tokens": new_tokens, "do_sample": self.temperature >= _COLDEST}
+        keywords: dict[str, Any] = {"max_new_tokens": new_tokens, "do_sample": self.temperature >= COLDEST}
         if keywords["do_sample"]:
             keywords |= {"temperature": float(self.temperature), "top_p": float(self.top_p), "top_k": self.top_k}
         if self.repetition_penalty is not None:

@@ -74,6 +74,8 @@ class ChatRoute(Route):
             raise ApiError("This model takes no images.", "messages")
         if (grammar := body.grammar()) and self.worker.vocabulary is None:
             raise ApiError("This model's tokenizer cannot follow a JSON schema.", "response_format")
+        if grammar and self.worker.vocabulary:
+            self.worker.vocabulary.start_of(grammar)  # so that the engine's thread finds it ready
         inputs = prompter.encode(body.messages, list(input_images.decode(files, self.config)))
         arguments = inputs | body.keywords(inputs["input_ids"].shape[1], self.worker.context)
         top_logprobs = body.top_logprobs if body.logprobs else None

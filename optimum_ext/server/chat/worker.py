@@ -76,8 +76,7 @@ class ChatWorker(Worker[ChatJob]):
     def step(self) -> list[Event]:
         events = []
         while self.waiting and len(self.running) < self.max_batch_size:
-            job_id = next(iter(self.waiting))
-            job = self.waiting.pop(job_id)
+            job = self.take(job_id := self.in_turn()[0])
             try:
                 group = self._group(job)
             except Exception as error:
