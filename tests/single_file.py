@@ -57,11 +57,14 @@ def _vae_name(name):
 
 
 def save(pipe, folder):
-    """Returns the file, and a folder of configs. That keeps the text encoders, which diffusers knows by their size."""
+    """Returns the file, and a folder of configs. SDXL's text encoders stay there: diffusers knows them by size."""
     weights = {_unet_name(name): weight for name, weight in pipe.unet.state_dict().items()}
     weights |= {_vae_name(name): weight for name, weight in pipe.vae.state_dict().items()}
+    is_xl = hasattr(pipe, "text_encoder_2")
+    for name, weight in {} if is_xl else pipe.text_encoder.state_dict().items():
+        weights[f"cond_stage_model.transformer.text_model.{name.removeprefix('text_model.')}"] = weight
     pipe.save_pretrained(folder / "configs")
-    for path in (folder / "configs").glob("*/diffusion_pytorch_model.*"):
+    for path in (folder / "configs").glob("*/diffusion*.safetensors" if is_xl else "*/*.safetensors"):
         path.unlink()
     safetensors.torch.save_file(weights, folder / "model.safetensors")
     return folder / "model.safetensors", folder / "configs"

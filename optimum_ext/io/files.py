@@ -90,8 +90,18 @@ def writing(folder: Pathlike) -> Iterator[None]:
     except Exception as error:
         is_named = any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
         if is_named or (os.path.isdir(folder) and shutil.disk_usage(folder).free < _NO_ROOM):
-            raise OptimumExtError(f"The disk under {folder} is full. Make room, and run the command again.") from error
+            raise _full(folder) from error
         raise
+
+
+def check_room(folder: Pathlike) -> None:
+    """Before work that writes from threads of its own, where a full disk would show as a traceback."""
+    if shutil.disk_usage(folder).free < _NO_ROOM:
+        raise _full(folder)
+
+
+def _full(folder: Pathlike) -> OptimumExtError:
+    return OptimumExtError(f"The disk under {folder} is full. Make room, and run the command again.")
 
 
 @contextlib.contextmanager
@@ -102,7 +112,10 @@ def replacing(path: Pathlike) -> Iterator[Path]:
     scratch = path.with_name(f".{os.getpid()}.{path.name}")
     try:
         with writing(path.parent):
+            scratch.touch()
+            mode = scratch.stat().st_mode
             yield scratch
+        scratch.chmod(mode)  # safetensors writes a file that only its owner can read
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)

@@ -9,10 +9,13 @@ from typing import Any
 
 import diffusers
 import safetensors
+import transformers
 
 from .. import compat, compat_diffusers
 from ..errors import OptimumExtError
 from . import loading
+
+_TEXT_ENCODERS = ("cond_stage_model", "conditioner", "text_encoders")
 
 
 def is_single_file(name: str) -> bool:
@@ -67,18 +70,29 @@ class Checkpoint:
 
     def load(self, kind: Any, dtype: Any, **parts: Any) -> Any:
         hub = {"revision": self.revision, "token": self.token}
-        if self.home != self.name and self._holds_whole_pipeline():
+        starts = self._starts_of_names() if self.home != self.name else set()
+        if starts and ("unet" in self.index or "text_encoders.t5xxl" in starts):
+            if starts.isdisjoint(_TEXT_ENCODERS):
+                parts |= self._text_encoders_beside_configs(dtype, hub)
             return self._from_single_file(kind, dtype, **hub, **parts)
-        if self.home != self.name:  # as Flux is published; the rest comes with the configs
+        if starts:  # a transformer alone, as Flux is published; the rest comes with the configs
             denoiser = getattr(diffusers, self.index["transformer"][1])
             parts["transformer"] = self._from_single_file(denoiser, dtype, subfolder="transformer", **hub)
         self._check_variant()
         return loading.pretrained(kind, self.home, dtype, variant=self.variant, **hub, **parts)
 
-    def _holds_whole_pipeline(self) -> bool:
+    def _starts_of_names(self) -> set[str]:
+        """Of the single file's weights: their first words, and their first two."""
         with loading.reading(f"the model {self.name}"), safetensors.safe_open(self.name, "pt") as file:
             names = file.keys()
-        return "unet" in self.index or any(name.startswith("text_encoders.t5xxl.") for name in names)
+        return {".".join(name.split(".")[:count]) for name in names for count in (1, 2)}
+
+    def _text_encoders_beside_configs(self, dtype: Any, hub: dict[str, Any]) -> dict[str, Any]:
+        kinds = {name: own[1] for name, own in self.index.items() if name.startswith("text_encoder") and own[1]}
+        return {
+            name: loading.pretrained(getattr(transformers, kind), self.home, dtype, subfolder=name, **hub)
+            for name, kind in kinds.items()
+        }
 
     def _from_single_file(self, kind: Any, dtype: Any, **options: Any) -> Any:
         with loading.reading(f"the model {self.name}"):

@@ -2,18 +2,36 @@
 
 import copy
 import functools
+import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch.nn.functional as F
 from jinja2 import TemplateError
 from PIL.Image import Image
-from transformers import PretrainedConfig, ProcessorMixin
+from transformers import PretrainedConfig, PreTrainedTokenizerBase, ProcessorMixin
 
 from ..errors import OptimumExtError, warn
 
 Message = dict[str, Any]  # a role, and its content as a list of parts
 MAX_CHARACTERS_A_TOKEN = 64  # a prompt past this many for each place in the context is refused untokenized
 _TOKEN_MARKS = ("attention_mask", "token_type_ids", "mm_token_type_ids", "labels")
+
+
+def _special_tokens(tokenizer: PreTrainedTokenizerBase) -> set[str]:
+    """Apart from single characters: SDXL pads with an exclamation mark."""
+    return {one.content for one in tokenizer.added_tokens_decoder.values() if one.special and len(one.content) > 1}
+
+
+def _warn_of(unmet: set[str], text: str) -> None:
+    for token in [token for token in list(unmet) if token in text]:
+        unmet.discard(token)
+        warn(f"A prompt holds {token}, which the model reads as its special token, and not as text.")
+
+
+def warn_of_special_tokens(tokenizer: PreTrainedTokenizerBase, texts: Iterable[str]) -> None:
+    """Once for each token."""
+    _warn_of(_special_tokens(tokenizer), "\n".join(texts))
 
 
 class Prompter:
@@ -34,8 +52,7 @@ class Prompter:
         self.tokenizer.padding_side = "left"
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token
-        added = self.tokenizer.added_tokens_decoder.values()
-        self._unmet_special_tokens = {token.content for token in added if token.special} - {self.image_token}
+        self._unmet_special_tokens = _special_tokens(self.tokenizer) - {self.image_token}
 
     def for_another_thread(self) -> "Prompter":
         """A tokenizer is not safe to share. The two still warn of a token only once between them."""
@@ -50,9 +67,7 @@ class Prompter:
         """A message's content. Images follow the text, unless it marks their places with the image token."""
         if len(prompt) > self.context * MAX_CHARACTERS_A_TOKEN:
             raise OptimumExtError(f"The prompt is far past the model's context of {self.context} tokens. Shorten it.")
-        for token in [token for token in list(self._unmet_special_tokens) if token in prompt]:
-            self._unmet_special_tokens.discard(token)
-            warn(f"A prompt holds {token}, which the model reads as its special token, and not as text.")
+        _warn_of(self._unmet_special_tokens, prompt)
         pieces = prompt.split(self.image_token)
         if len(pieces) - 1 not in (0, images):
             raise OptimumExtError(f"The prompt has {len(pieces) - 1} {self.image_token} marks for {images} images.")
@@ -103,7 +118,7 @@ class Prompter:
             text = self.processor.apply_chat_template([message])
         except (TemplateError, TypeError):
             return False
-        return "a probe" in text and "'type'" not in text
+        return "a probe" in text and not re.search("['\"]type['\"]", text)
 
     def process(self, texts: list[str], images: list[list[Image]], **more: Any) -> dict[str, Any]:
         options: dict[str, Any] = {"padding": True, "return_tensors": "pt", **more}

@@ -30,7 +30,7 @@ class Line:
 
 def plain(name: str) -> str:
     """A column's name as it is compared: `File Name` is `file_name`."""
-    return "".join(filter(str.isalnum, name)).lower()
+    return re.sub(r"""[\s_\-.:"'\ufeff\u200b]""", "", name).lower()
 
 
 def is_spreadsheet(path: Path) -> bool:

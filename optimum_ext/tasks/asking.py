@@ -10,6 +10,8 @@ from ..generation import constraints
 from ..io.prompting import Prompter
 from . import vlms
 
+COLDEST = 1e-5  # a lower temperature would overflow, and takes the likeliest token
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -40,7 +42,8 @@ class Asker:
     def keywords(self, settings: Settings) -> dict[str, Any]:
         """For one call. A temperature or a top-p turns sampling on, and a temperature of 0 turns it off."""
         sampling = {"temperature": settings.temperature, "top_p": settings.top_p, "seed": settings.seed}
-        samples = settings.temperature != 0 and bool(self.do_sample or settings.temperature or settings.top_p)
+        is_cold = settings.temperature is not None and settings.temperature < COLDEST
+        samples = not is_cold and bool(self.do_sample or settings.temperature or settings.top_p)
         keywords: dict[str, Any] = {"max_new_tokens": settings.max_new_tokens, "do_sample": samples}
         keywords |= {name: value for name, value in sampling.items() if samples and value is not None}
         if self.grammar and settings.stop:

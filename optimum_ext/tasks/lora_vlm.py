@@ -11,7 +11,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from .. import api, backends, models, patches
-from ..errors import OptimumExtError, Uncovered, require
+from ..errors import OptimumExtError, Uncovered, require, warn
 from ..io import files, folders
 from ..io.prompting import Prompter
 from ..models.base import Decoder, Vision
@@ -41,7 +41,8 @@ def run(config: VlmTrainingConfig) -> None:
     require("peft", "train")
     device, output = backends.choose(config.device), files.make_folder(config.output_dir)
     group.join(device)
-    with group.claiming(output):
+    files.check_room(output)
+    with group.claiming(output), files.writing(output):
         _run(config, device, output)
         group.barrier()
 
@@ -79,6 +80,8 @@ def _run(config: VlmTrainingConfig, device: torch.device, output: Path) -> None:
     checkpoints.check_finite((weight for weight in adapted.parameters() if weight.requires_grad), result.global_step)
     if group.rank() != 0:
         return
+    if checkpoint and result.global_step == progress.get("step"):
+        warn(f"No step was left to run after {checkpoint}, so its weights are saved as they are.")
     with folders.publishing(output) as scratch:
         adapted.save_pretrained(scratch)
         files.write_json(scratch / "train_results.json", {"format_version": RESULTS_VERSION, **result.metrics})

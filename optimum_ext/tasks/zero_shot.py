@@ -20,6 +20,7 @@ from ..errors import OptimumExtError, warn
 from ..io import files, folders, loading, prefetch
 from ..io.image_folders import expand_folders
 from ..io.images import load_image
+from ..io.prompting import warn_of_special_tokens
 from ..parallel import group
 from .device import DeviceConfig, describe_device
 
@@ -56,6 +57,7 @@ def run(config: ZeroShotConfig) -> int:
         raise OptimumExtError(f"{name} is a {family} model. This command takes CLIP, SigLIP or SigLIP 2.")
     processor = loading.pretrained(transformers.AutoProcessor, name, token=config.token)
     model = loading.pretrained(transformers.AutoModel, name, "auto", token=config.token)
+    warn_of_special_tokens(processor.tokenizer, [config.template, *texts])
     sharded = group.under_deepspeed()
     api.optimize(model, tensor_parallel=sharded, **options)
     group.join(model.device)

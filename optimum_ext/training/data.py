@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import OptimumExtError, require, warn
-from ..io import files, loading, tables
+from ..errors import OptimumExtError, require
+from ..io import answers, files, loading, tables
 from ..io.downloads import is_url
 from ..io.image_folders import expand_folders, files_in
 from ..io.images import read_image, shown
@@ -71,21 +71,16 @@ def from_table(table: Path, caption: str | None, column: str | None) -> list[Sam
 
 def _entries(table: Path, column: str) -> Iterator[tuple[str, str, str]]:
     """For each row: where it is, its image's name, and its caption."""
-    failed = 0
-    for line in tables.read_sound(table, "caption table", _FILE_COLUMNS):
+    for line in answers.usable(tables.read_sound(table, "caption table", _FILE_COLUMNS), table):
         where, row = f"Line {line.number} of {table}", {tables.plain(key): one for key, one in line.fields.items()}
-        is_a_jobs = "tokens" in row or "formatversion" in row
-        if is_a_jobs and (row.get("error") or (column == "text" and not row.get("answer"))):
-            failed += 1
-            continue
+        is_a_jobs = answers.is_from_a_job(line)
+        file_columns = _FILE_COLUMNS[1:] if is_a_jobs else _FILE_COLUMNS  # a job's file_name only passed through
         usual = ("answer",) if is_a_jobs else _USUAL_CAPTION_COLUMNS  # a job's prompt is its question
         key = next((one for one in (usual if column == "text" else [tables.plain(column)]) if one in row), None)
-        names = next(filter(None, (tables.items(row.get(tables.plain(one))) for one in _FILE_COLUMNS)), [])
+        names = next(filter(None, (tables.items(row.get(tables.plain(one))) for one in file_columns)), [])
         if key is None or len(names) != 1 or not isinstance(names[0], str):
             raise OptimumExtError(f"{where} needs one {_FILE_COLUMNS[0]!r} and {column!r}. See --caption_column.")
         yield where, names[0].strip().replace("\0", ""), _text(row[key])
-    if failed:
-        warn(f"{failed} row(s) of {table} failed or got no answer in the job that wrote it, and are left out.")
 
 
 def _listed(metadata: list[Path], images: list[Path], column: str) -> dict[Path, str]:

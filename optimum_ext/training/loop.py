@@ -12,10 +12,11 @@ import torch
 from tqdm import tqdm
 
 from .. import backends, models, patches
-from ..errors import OptimumExtError, require
+from ..errors import OptimumExtError, require, warn
 from ..io import files, fingerprint, folders, hub, loading, profiling
 from ..io.image_folders import images_in
 from ..io.pipeline_files import Checkpoint
+from ..io.prompting import warn_of_special_tokens
 from ..options import PatchOptions
 from ..parallel import group
 from ..quantization import identity
@@ -37,7 +38,8 @@ def train(kind: type[Recipe], config: TrainingConfig) -> None:
     if config.report_to != "none":
         require(config.report_to, "wandb" if config.report_to == "wandb" else "train")
     group.join(device)
-    with group.claiming(output):
+    files.check_room(output)
+    with group.claiming(output), files.writing(output):
         _train(kind, config, device, output)
 
 
@@ -57,6 +59,10 @@ def _train(kind: type[Recipe], config: TrainingConfig, device: torch.device, out
     start, total = progress.get("step", 0), config.max_train_steps or config.num_train_epochs * stream.steps_per_epoch
     if start > total:
         raise OptimumExtError(f"{checkpoint} is past this run's last step, {total}. Raise --max_train_steps.")
+    if start == total:
+        warn(f"No step is left to run after {checkpoint}, so its weights are saved as they are.")
+    captions = (sample.caption for sample in (*instances, *classes))
+    warn_of_special_tokens(recipe.pipe.tokenizer, captions)
     pushes = config.push_to_hub and group.rank() == 0
     repository = hub.Repository(config.hub_model_id or output.resolve().name, config.hub_token) if pushes else None
     stream.encode_all()

@@ -22,6 +22,7 @@ from optimum_ext.cli import main
 from optimum_ext.doctor import samples
 from optimum_ext.io.images import SAMPLE_IMAGE
 from optimum_ext.tasks.jobs import journal
+from optimum_ext.training import data
 
 SCRIPT = ROOT / "examples" / "image-to-text" / "run_pipeline.py"
 
@@ -243,8 +244,6 @@ def test_ranks_of_a_bare_mpirun_share_the_rows(flags, folder, tmp_path):
 
 
 def test_a_jobs_output_trains_sdxl(flags, folder, pipeline_folder, tmp_path, capsys, monkeypatch):
-    from optimum_ext.training import data
-
     monkeypatch.chdir(tmp_path)
     (folder / "broken.png").write_text("no image")
     for name in ("answers.jsonl", "results/answers.tsv"):
@@ -274,3 +273,29 @@ def test_what_would_end_in_no_answers_is_an_error(flags, folder, llava_folder, t
     namesake = shutil.copytree(llava_folder, tmp_path / llava_folder.name)
     samples.randomized(samples.vlm(), seed=1).save_pretrained(namesake)
     fails("another model", "--image_path", folder, "--model_name_or_path", namesake)
+
+
+def test_an_answer_outlives_a_missing_image_and_a_removed_row_but_is_not_trained_on(flags, folder, tmp_path, capsys):
+    table, words = tmp_path / "in.csv", flags("--input_file", tmp_path / "in.csv")
+    table.write_text("image,file_name,temperature\nphotos/1.png,a,1e-40\nphotos/4.png,b,")
+    summary(capsys, words)
+    answers = written(tmp_path)
+    folder.rename(tmp_path / "away")
+    with pytest.warns(UserWarning, match="2 answer.s. to rows that are not in this input"):
+        assert main(["image-to-text", *words]) == 1 and "first to fail: Cannot read" in capsys.readouterr().err
+    (tmp_path / "away").rename(folder)
+    assert "Nothing is left" in summary(capsys, words) and written(tmp_path) == answers
+
+    table.write_text("image,file_name\nphotos/4.png,b")
+    with pytest.warns(UserWarning, match="not in this input|outdated"):
+        summary(capsys, words)
+        (sample,) = data.from_table(tmp_path / "answers.jsonl", None, None)
+    assert sample.read() == (folder / "4.png").read_bytes() and len(written(tmp_path)) == 2
+
+
+def test_a_table_with_no_image_column_gets_a_warning_and_a_workbook_is_refused(flags, tmp_path, capsys):
+    (tmp_path / "in.csv").write_text("photo,prompt\ncat.jpg,What?")
+    with pytest.warns(UserWarning, match="sees no image. There are: photo, prompt"):
+        summary(capsys, flags("--input_file", tmp_path / "in.csv"))
+    assert main(["image-to-text", *flags("--output_file", tmp_path / "answers.xlsx")]) == 1
+    assert "Name it .csv" in capsys.readouterr().err

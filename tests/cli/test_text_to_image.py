@@ -248,9 +248,10 @@ def test_a_variant(tmp_path, capsys):
 
 
 def test_a_single_file_draws_and_trains(tmp_path):
-    file, configs = single_file.save(checkpoints.sdxl(), tmp_path)
-    (image,) = drawn(file, tmp_path / "photos", "--prompts", "a", "--single_file_config", configs)
-    assert alike(image, stock_image(checkpoints.sdxl(), 42, prompt="a"))
+    for build in (checkpoints.sd, checkpoints.sdxl):
+        file, configs = single_file.save(build(), tmp_path / build.__name__)
+        (image,) = drawn(file, tmp_path / "photos", "--prompts", "a", "--single_file_config", configs)
+        assert alike(image, stock_image(build(), 42, prompt="a"))
     (tmp_path / "photos" / "results.json").unlink()
     words = ["--pretrained_model_name_or_path", file, "--single_file_config", configs, "--instance_prompt", "a"]
     words += ["--instance_data_dir", tmp_path / "photos", "--resolution", 16, "--max_train_steps", 1]
@@ -313,3 +314,8 @@ def test_flux_in_fp8_with_the_shipped_configs(pipeline_folder, tmp_path, monkeyp
         monkeypatch.setenv("QUANT_CONFIG", str(SCRIPT.parent / "quantization" / "flux" / f"{mode}_config.json"))
         drawn(pipeline_folder("flux"), tmp_path / mode, "--quant_mode", mode, "--height", 16, "--width", 16)
     assert "layers quantized" in capsys.readouterr().out
+
+
+def test_a_special_token_in_a_prompt_gets_a_warning(pipeline_folder, tmp_path):
+    with pytest.warns(UserWarning, match="holds </s>"):
+        drawn(pipeline_folder("sd"), tmp_path, "--prompts", "a </s> b")

@@ -14,6 +14,7 @@ from ...errors import OptimumExtError, warn
 from ...graphs import manifest, saved
 from ...io import files, folders, profiling
 from ...io.images import load_image
+from ...io.prompting import warn_of_special_tokens
 from ...parallel import group, teams
 from ...quantization.config import find as find_fp8_config
 from ..device import describe_device
@@ -77,6 +78,8 @@ def run(config: DiffusionConfig) -> None:
 
     pipe = pipelines.load(config, options["dtype"])
     caller = inputs.Caller(pipe, config, images, rows[0])
+    texts = dict.fromkeys(text for row in rows for key, text in row.items() if "prompt" in key)
+    warn_of_special_tokens(pipe.tokenizer or pipe.tokenizer_2, texts)
     _optimize(pipe, config, share, options)
     built, work = api.report(pipe).graphs_built, share.of(rows)
     described = {"model": config.model_name_or_path, "scheduler": type(pipe.scheduler).__name__, **caller.settings}

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import sys
 import threading
 import time
 from collections import Counter
@@ -112,6 +113,8 @@ def _work(
         def write(row: Row, keys: Keys, outcome: dict[str, Any]) -> None:
             if group.rank() == 0 or not sharded:
                 journal.add(journal.signed(output.record(row, outcome, Path(str(config.output_file))), keys.now))
+            if "error" in outcome and not counts["failed"]:
+                bar.write(f"Row {row.line.number} is the first to fail: {outcome['error']}", sys.stderr)
             counts.update(["failed"] if "error" in outcome else ["answered", outcome["finish_reason"]])
             counts["tokens"] += outcome.get("tokens", 0)
             bar.update()

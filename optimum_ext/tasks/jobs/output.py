@@ -9,6 +9,7 @@ from typing import Any
 
 from ...errors import OptimumExtError, warn
 from ...io import files, fingerprint, folders, tables
+from ...io.answers import LEFT_MARK
 from ...io.downloads import is_url
 from .identity import Keys
 from .journal import RECORD_START, Entry, Journal, Record
@@ -20,6 +21,8 @@ _OUTCOME = ("answer", "finish_reason", "tokens", "error")
 
 def journal_path(output: Path) -> Path:
     """JSON Lines are their own journal. A table has one beside it."""
+    if output.suffix.lower() in (".xlsx", ".xls", ".ods"):
+        raise OptimumExtError(f"{output} cannot be written in that format. Name it .csv, which a spreadsheet opens.")
     if not tables.is_spreadsheet(output):
         return output
     journal = output.with_name(f"{output.name}.journal.jsonl")
@@ -65,23 +68,26 @@ def finish(journal: Journal, rows: Rows, output: Path, has_new_answers: bool) ->
         keys.now not in entries or journal.read(entries[keys.now]) == journal.signed(one, keys.now)
         for one, keys in answered(False)
     )
-    if has_new_answers or not is_current:
+    others = _of_other_rows(journal, entries, rows)
+    if others:
+        warn(
+            f"{journal.path} ends with {len(others)} answer(s) to rows that are not in this input, marked {LEFT_MARK}."
+        )
+    is_marked = all(one.get(LEFT_MARK) or one["format_version"] == 1 for one in map(journal.read, others))
+    if has_new_answers or not is_current or not is_marked:
         current = (journal.signed(one, keys.now) for one, keys in answered(False))
-        journal.replace(itertools.chain(current, _of_other_rows(journal, entries, rows)))
+        journal.replace(itertools.chain(current, ({**journal.read(entry), LEFT_MARK: True} for entry in others)))
 
 
-def _of_other_rows(journal: Journal, entries: dict[str, Entry], rows: Rows) -> Iterator[Record]:
-    """Answers to rows that have left the input are kept. Those to a row that has been answered anew are not."""
+def _of_other_rows(journal: Journal, entries: dict[str, Entry], rows: Rows) -> list[Entry]:
+    """An answer is dropped only for a new answer to its row. An error, as from a missing image, replaces none."""
     labels, others = set(), dict(entries)
     for row, keys in rows():
-        labels.add(_label(row.columns(as_written=False)))
+        if (entry := latest(entries, keys)) and not entry.failed:
+            labels.add(_label(row.columns(as_written=False)))
         others.pop(keys.now, None)
         others.pop(keys.in_version_1, None)
-    kept = (one for one in map(journal.read, others.values()) if "error" not in one and _label(one) not in labels)
-    for count, one in enumerate(kept):
-        if not count:
-            warn(f"{journal.path} ends with answers to rows that are not in this input.")
-        yield one
+    return [entry for entry in others.values() if not entry.failed and _label(journal.read(entry)) not in labels]
 
 
 def _label(columns: Record) -> str:
@@ -90,9 +96,8 @@ def _label(columns: Record) -> str:
 
 def _write_table(records: Callable[[], Iterator[Record]], delimiter: str | None, output: Path) -> None:
     given = dict.fromkeys(name for one in records() for name in one if name not in ("row", *_OUTCOME))
-    if (
-        output.suffix.lower() != ".csv" or delimiter != ";"
-    ):  # a spreadsheet that saves with semicolons also opens with them
+    keeps_semicolons = (output.suffix.lower(), delimiter) == (".csv", ";")  # what saves with them also opens with them
+    if delimiter is None or not keeps_semicolons:
         delimiter = tables.DELIMITERS[output.suffix.lower()]
     with files.replacing(output) as scratch:
         tables.write(scratch, [*given, *_OUTCOME], records(), delimiter)

@@ -12,12 +12,24 @@ from typing import Any
 
 from ...errors import OptimumExtError, warn
 from ...io import tables
+from ...io.answers import LEFT_MARK
 from ...io.downloads import is_url
 
 IMAGE_COLUMNS = ("image", "images", "image_path")
 _COLUMNS = (*IMAGE_COLUMNS, "id", "prompt", "system_prompt", "max_new_tokens", "temperature", "top_p", "seed", "stop")
 _KNOWN = {tables.plain(name): name for name in _COLUMNS} | {"system": "system_prompt"}
-RESULT_COLUMNS = ("row", "answer", "error", "tokens", "finish_reason", "image_file", "key", "job", "format_version")
+RESULT_COLUMNS = (
+    "row",
+    "answer",
+    "error",
+    "tokens",
+    "finish_reason",
+    "image_file",
+    "key",
+    "job",
+    "format_version",
+    LEFT_MARK,
+)
 
 
 @dataclass
@@ -57,12 +69,15 @@ def read(input_file: str | None, sources: list[str]) -> Iterator[Row]:
 
 
 def warn_of_columns(names: list[str]) -> None:
+    if not any(_KNOWN.get(tables.plain(name)) in IMAGE_COLUMNS for name in names):
+        warn(f"No column is named 'image', so the model sees no image. There are: {', '.join(names[:20])}.")
     for name in names:
+        plain = tables.plain(name)
         if name.strip().lower() in RESULT_COLUMNS:
             warn(f"The column {name!r} has the name of a result, so it passes through as 'input_{name}'.")
-        elif (plain := tables.plain(name)) not in _KNOWN and (
-            close := difflib.get_close_matches(plain, _KNOWN, 1, 0.75)
-        ):
+        elif plain == "system":
+            warn(f"The column {name!r} is taken as system_prompt. Rename it if it is only to pass through.")
+        elif plain not in _KNOWN and (close := difflib.get_close_matches(plain, _KNOWN, 1, 0.75)):
             warn(f"The column {name!r} only passes through to the output. Was {_KNOWN[close[0]]!r} meant?")
 
 

@@ -10,6 +10,7 @@ from PIL.Image import Image
 
 from ...errors import OptimumExtError, require, warn
 from ...io import loading, tables
+from ...io.answers import is_from_a_job, usable
 from ...io.downloads import is_url
 from ...io.images import decode_image, load_image
 from ...io.prompting import Message, Prompter
@@ -138,10 +139,11 @@ def source(config: VlmTrainingConfig, for_evaluation: bool = False) -> Source:
 
 
 def _from_file(path: Path, columns: Any, limit: int | None) -> Source:
-    lines = list(itertools.islice(tables.read_sound(path, "data file", columns[2]), limit))
-    answered = [line for line in lines if not (line.fields.get("error") and "row" in line.fields)]
-    if len(answered) < len(lines):
-        warn(f"{len(lines) - len(answered)} row(s) of {path} failed in the job that wrote it, and are left out.")
+    lines = usable(tables.read_sound(path, "data file", columns[2]), path)
+    answered = list(itertools.islice(lines, limit))
+    questions = set(map(tables.plain, columns[1]))
+    if any(is_from_a_job(line) and questions.isdisjoint(map(tables.plain, line.fields)) for line in answered):
+        warn(f"{path} has no prompt column, so its answers are taught for the default prompt.")
     return Source(
         [line.fields for line in answered], lambda n: f"Line {answered[n].number} of {path}", path.parent, columns
     )
