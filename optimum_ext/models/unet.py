@@ -1,9 +1,12 @@
 """The UNet and ControlNet of Stable Diffusion and SDXL. Sana and VAEs use their attention too."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 
+from .. import backends
 from ..layers.attention import attend, split_heads
 from ..patches import origin
 from ..patches.record import stock
@@ -78,6 +81,20 @@ def _add_images(layer: "Attention", output: Tensor, q: Tensor, images: Any, scal
     return output
 
 
+class _ComplexOnHost(torch.overrides.TorchFunctionMode):
+    """FreeU filters by a Fourier transform. Only real results go back to the device."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not torch.fft.fftn and not any(isinstance(one, Tensor) and one.is_complex() for one in args):
+            return function(*args, **(kwargs or {}))
+        result = function(*(one.cpu() if isinstance(one, Tensor) else one for one in args), **(kwargs or {}))
+        return result.to(self.device) if isinstance(result, Tensor) and not result.is_complex() else result
+
+
 class UNet(Denoiser):
     block = "BasicTransformerBlock"
 
@@ -85,6 +102,13 @@ class UNet(Denoiser):
         super().__init__(module)
         layers = [block.attn2 for block in self.module.modules() if origin(block) == self.block]
         self.candidates = [layer for layer in layers if layer is not None and layer.is_cross_attention]
+
+    def run(self, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
+        has_freeu = any(getattr(block, "s1", None) for block in getattr(self.module, "up_blocks", ()))
+        if not has_freeu or backends.of(self.module.device).has_wide_numbers:
+            return forward(**inputs)
+        with _ComplexOnHost(self.module.device):
+            return forward(**inputs)
 
     def cross_attentions(self) -> list[nn.Module]:
         projection = self.module.config.get("encoder_hid_dim_type")

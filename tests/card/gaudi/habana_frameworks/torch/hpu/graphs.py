@@ -20,6 +20,11 @@ def _is_view(tensor):
     return base is not None and (base.shape, base.stride()) != (tensor.shape, tensor.stride())
 
 
+def _memory(tensor):
+    """A functional collective wraps its result until that is waited for."""
+    return getattr(tensor, "elem", tensor).detach()
+
+
 class _Recorder(TorchDispatchMode):
     def __init__(self, steps):
         super().__init__()
@@ -38,8 +43,8 @@ class _Recorder(TorchDispatchMode):
             if any(tensor.is_cpu and tensor.ndim for tensor in inputs):
                 raise RuntimeError(f"{op} takes a host tensor during capture")
             # Like the card, hold the memory itself: a later `parameter.data = ...` must not reach the graph.
-            held = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs, outputs))
-            if not op.is_view and current.recording:
+            held = torch.utils._pytree.tree_map_only(torch.Tensor, _memory, (args, kwargs, outputs))
+            if not op.is_view and "_wrap_tensor" not in str(op) and current.recording:
                 self.steps.append((op, *held))
         return result
 
