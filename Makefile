@@ -9,8 +9,7 @@ OLDEST_TESTS := tests/models tests/generation tests/graphs/test_graphs.py tests/
 .PHONY: demo serve test test-cuda test-oldest test-all lint bench counts
 
 demo: .venv/installed
-	$(NEW)/python examples/image-to-text/run_pipeline.py --model_name_or_path HuggingFaceTB/SmolVLM-256M-Instruct \
-		--device cpu --prompt "What animal is in this photograph, and what does it look like?" --max_new_tokens 60
+	$(NEW)/python examples/demo.py
 
 serve: .venv/installed
 	$(NEW)/optimum-ext serve --model_name_or_path HuggingFaceTB/SmolVLM-256M-Instruct $(ARGS)

@@ -17,6 +17,10 @@ LABELS = {
     "many": "SmolVLM, batched",
     "clip": "CLIP ViT-L",
     "sd15": "SD 1.5",
+    "flux": "Flux, reduced depth",
+    "sd35": "SD3.5, reduced depth",
+    "qwen-vl": "Qwen2.5-VL, reduced depth",
+    "serve-stock": "SmolVLM, served",
 }
 
 

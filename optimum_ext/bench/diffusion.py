@@ -13,7 +13,7 @@ from typing import Any
 import diffusers
 import torch
 
-from .. import api, backends
+from .. import api, backends, patches
 from ..doctor import samples
 from ..errors import OptimumExtError
 from ..io import loading
@@ -26,8 +26,8 @@ def _generate(pipe: Any, **options: Any) -> torch.Tensor:
     return pipe("a lighthouse", generator=torch.Generator().manual_seed(0), output_type="pt", **options).images.cpu()
 
 
-def _image(setup: Setup, xl: bool, side_pixels: int, target: float) -> Workload:
-    """A whole pipeline call: text encoder, guided DDIM steps and the VAE. A CPU gets less work."""
+def _image(setup: Setup, make: Callable[[], Any], side_pixels: int, target: float) -> Workload:
+    """A whole pipeline call: text encoders, denoising steps and the VAE. A CPU gets less work."""
     pixels, steps, target = (256, 4, 1.0) if setup.on_cpu else (side_pixels, 20, target)
     row = f"{pixels} px, {steps} steps"
 
@@ -35,14 +35,14 @@ def _image(setup: Setup, xl: bool, side_pixels: int, target: float) -> Workload:
         if setup.model:
             pipe = loading.pretrained(diffusers.DiffusionPipeline, setup.model, setup.dtype)
         else:
-            pipe = real_shapes.stable_diffusion(setup.dtype, xl, setup.device)
+            pipe = make()
         if side == "ours":
             api.optimize(pipe, **setup.options)
         for model in pipe.components.values():  # `pipe.to("hpu")` would also change the process's settings
             if isinstance(model, torch.nn.Module):
                 model.to(setup.device)
         if side == "compiled":
-            pipe.unet.compile()
+            patches.main_model(pipe).compile()
 
         def run() -> Sample:
             started = setup.clock()
@@ -55,11 +55,19 @@ def _image(setup: Setup, xl: bool, side_pixels: int, target: float) -> Workload:
 
 
 def sd15(setup: Setup) -> Workload:
-    return _image(setup, False, 512, 2.0)
+    return _image(setup, lambda: real_shapes.stable_diffusion(setup.dtype, False, setup.device), 512, 2.0)
 
 
 def sdxl(setup: Setup) -> Workload:
-    return _image(setup, True, 1024, 1.4)
+    return _image(setup, lambda: real_shapes.stable_diffusion(setup.dtype, True, setup.device), 1024, 1.4)
+
+
+def flux(setup: Setup) -> Workload:
+    return _image(setup, lambda: real_shapes.flux(setup.dtype, setup.device, 1 if setup.on_cpu else 4), 1024, 1.5)
+
+
+def sd35(setup: Setup) -> Workload:
+    return _image(setup, lambda: real_shapes.sd3_5(setup.dtype, setup.device, 1 if setup.on_cpu else 4), 1024, 1.5)
 
 
 _process: dict[str, Any] = {}  # what one side of `saved_graphs` keeps between runs, in a process of its own

@@ -79,12 +79,54 @@ def qwen2_5_vl(dtype: torch.dtype, device: torch.device = _HOST) -> T.Qwen2_5_VL
     return _filled(lambda: T.Qwen2_5_VLForConditionalGeneration(config), dtype, device)
 
 
+def _vae(dtype: torch.dtype, device: torch.device, **changes: Any) -> D.AutoencoderKL:
+    blocks = {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
+    sizes = {"block_out_channels": (128, 256, 512, 512), "layers_per_block": 2}
+    return _filled(lambda: D.AutoencoderKL(**sizes, **blocks, **changes), dtype, device)
+
+
+def _t5_xxl(dtype: torch.dtype, device: torch.device) -> T.T5EncoderModel:
+    """One of its 24 layers, and a small vocabulary."""
+    config = T.T5Config(
+        vocab_size=samples.VOCABULARY,
+        d_model=4096,
+        d_ff=10240,
+        num_heads=64,
+        num_layers=1,
+        feed_forward_proj="gated-gelu",
+    )
+    return _filled(lambda: T.T5EncoderModel(config), dtype, device)
+
+
+def flux(dtype: torch.dtype, device: torch.device, depth: int) -> Any:
+    """FLUX.1-dev's widths, with `depth` of its 19 double blocks and twice as many of its 38 single ones."""
+    layers = {"num_layers": depth, "num_single_layers": 2 * depth}
+    transformer = _filled(lambda: D.FluxTransformer2DModel(guidance_embeds=True, **layers), dtype, device)
+    clip = _filled(lambda: T.CLIPTextModel(T.CLIPTextConfig(**_CLIP_L)), dtype, device)
+    vae, words = _vae(dtype, device, latent_channels=16, shift_factor=0.1159), samples.tokenizer(model_max_length=77)
+    scheduler = D.FlowMatchEulerDiscreteScheduler(shift=3.0, use_dynamic_shifting=True)
+    return D.FluxPipeline(scheduler, vae, clip, words, _t5_xxl(dtype, device), words, transformer)
+
+
+def sd3_5(dtype: torch.dtype, device: torch.device, depth: int) -> Any:
+    """SD3.5 Large's widths, with three times `depth` of its 38 blocks, and 2 layers in each CLIP."""
+    sizes = {"num_attention_heads": 38, "caption_projection_dim": 2432, "pos_embed_max_size": 192}
+    transformer = _filled(
+        lambda: D.SD3Transformer2DModel(num_layers=3 * depth, qk_norm="rms_norm", **sizes), dtype, device
+    )
+
+    def clip(widths: dict[str, int]) -> T.CLIPTextModelWithProjection:
+        config = T.CLIPTextConfig(**widths | {"num_hidden_layers": 2}, projection_dim=widths["hidden_size"])
+        return _filled(lambda: T.CLIPTextModelWithProjection(config), dtype, device)
+
+    vae, words = _vae(dtype, device, latent_channels=16, shift_factor=0.0609), samples.tokenizer(model_max_length=77)
+    encoders = (clip(_CLIP_L), words, clip(_CLIP_G), words, _t5_xxl(dtype, device), words)
+    return D.StableDiffusion3Pipeline(transformer, D.FlowMatchEulerDiscreteScheduler(shift=3.0), vae, *encoders)
+
+
 def stable_diffusion(dtype: torch.dtype, xl: bool = False, device: torch.device = _HOST) -> Any:
     """SD 1.5, or SDXL."""
-    blocks = {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
-    vae = _filled(
-        lambda: D.AutoencoderKL(block_out_channels=(128, 256, 512, 512), layers_per_block=2, **blocks), dtype, device
-    )
+    vae = _vae(dtype, device)
     unet = _filled(
         lambda: D.UNet2DConditionModel(**(_SDXL_UNET if xl else {"sample_size": 64, "cross_attention_dim": 768})),
         dtype,

@@ -29,6 +29,8 @@ WORKLOADS = {  # name: the module that holds it
     "llava-7b": "generation",
     "sd15": "diffusion",
     "sdxl": "diffusion",
+    "flux": "diffusion",
+    "sd35": "diffusion",
     "saved-graphs": "diffusion",
     "train": "training",
 }
