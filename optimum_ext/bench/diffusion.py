@@ -32,10 +32,7 @@ def _image(setup: Setup, make: Callable[[], Any], side_pixels: int, target: floa
     row = f"{pixels} px, {steps} steps"
 
     def build(side: str) -> Callable[[], Sample]:
-        if setup.model:
-            pipe = loading.pretrained(diffusers.DiffusionPipeline, setup.model, setup.dtype)
-        else:
-            pipe = make()
+        pipe = loading.pretrained(diffusers.DiffusionPipeline, setup.model, setup.dtype) if setup.model else make()
         if side == "ours":
             api.optimize(pipe, **setup.options)
         for model in pipe.components.values():  # `pipe.to("hpu")` would also change the process's settings

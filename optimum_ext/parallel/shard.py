@@ -96,10 +96,8 @@ def _whole_logits(padding: tuple[int, int], head: nn.Module, inputs: Any, share:
 
 
 def _present(module: nn.Module, paths: tuple[str, ...]) -> dict[str, Any]:
-    found = {
-        path: functools.reduce(lambda own, name: getattr(own, name, None), path.split("."), module) for path in paths
-    }
-    return {path: layer for path, layer in found.items() if layer is not None}
+    children = dict(module.named_modules(remove_duplicate=False))
+    return {path: children[path] for path in paths if path in children}
 
 
 def _heads(module: nn.Module, plan: Shard) -> int:
@@ -173,8 +171,8 @@ def _own(tensor: Tensor, dtype: torch.dtype) -> nn.Parameter:
 def _convolution(whole: nn.Conv2d, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> nn.Conv2d:
     """A depthwise one stays so."""
     groups = len(weight) if whole.groups > 1 else 1
-    shape: Any = (whole.kernel_size, whole.stride, whole.padding, whole.dilation)
-    part = nn.Conv2d(weight.shape[1] * groups, len(weight), *shape, groups=groups, bias=False, device="meta")
+    steps: dict[str, Any] = {name: getattr(whole, name) for name in ("kernel_size", "stride", "padding", "dilation")}
+    part = nn.Conv2d(weight.shape[1] * groups, len(weight), **steps, groups=groups, bias=False, device="meta")
     part.weight, part.bias = _own(weight, dtype), None if bias is None else _own(bias, dtype)
     return part.eval()
 

@@ -42,7 +42,9 @@ def components(target: Any) -> dict[str, nn.Module]:
 def main_models(target: Any) -> dict[str, nn.Module]:
     """A pipeline's denoisers, of which Wan 2.2 has two, or the model itself."""
     parts = components(target)
-    denoisers = {name: parts[name] for name in ("unet", "transformer", "transformer_2") if name in parts}
+    denoisers: dict[str, nn.Module] = {
+        name: parts[name] for name in ("unet", "transformer", "transformer_2") if name in parts
+    }
     return denoisers or dict([next(iter(parts.items()))])
 
 

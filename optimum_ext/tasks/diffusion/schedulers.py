@@ -27,7 +27,8 @@ _LIKE_DDIM = (
 
 def choose(own: Any, config: DiffusionConfig, has_unet: bool) -> Any:
     """`own` is the checkpoint's."""
-    name, changes = config.scheduler or "default", {}
+    name = config.scheduler or "default"
+    changes: dict[str, Any] = {}
     if config.scheduler is None and has_unet and _ddim_can_stand_in(own, config):
         name, changes = "ddim", {"timestep_spacing": "linspace"}
     kind = type(own) if name == "default" else getattr(diffusers, str(SCHEDULERS[name]))
