@@ -47,7 +47,10 @@ def patch(
 
 
 def unpatch(target: Any = None) -> Any:
-    """Undo `patch`, and `optimize` apart from device and dtype. With no target, undo the global `patch()`."""
+    """Undo `patch`, and `optimize` apart from device, dtype and context parallelism.
+
+    With no target, undo the global `patch()`.
+    """
     if target is None:
         patches.stop_patching()
     else:
@@ -113,9 +116,10 @@ def optimize(
     )
     if ranks > 1:
         shard.apply(whole, place, dtype)
-    for model in components:
+    family = pipeline.family_of(whole)
+    for name, model in patches.components(whole).items():
         add_cache_writers(model)
-        move(model.eval(), place, dtype)
+        move(model.eval(), place, torch.float32 if family and name in family.fp32_parts else dtype)
     if fp8:
         group.join(place)
         fp8.apply()

@@ -31,6 +31,12 @@ def stateful_hook(module: nn.Module) -> str | None:
     return next((name for name, hook in hooks.items() if type(hook).__module__ != _SPLITS_SEQUENCE), None)
 
 
+def skips_by_values(module: nn.Module) -> bool:
+    """Whether it has a step cache that looks at its tensors to decide what to skip."""
+    hooks = getattr(vars(module).get("_diffusers_hook"), "hooks", {})
+    return any(name.startswith(("fbc_", "sea_cache")) for name in hooks)
+
+
 @torch.compiler.assume_constant_result
 def qwen_masks_text() -> bool:
     """diffusers 0.35 takes a mask of Qwen-Image's text, and passes over it."""

@@ -92,7 +92,7 @@ def _check(args: Namespace) -> None:
     if args.use_habana and args.device not in ("auto", "hpu"):
         raise OptimumExtError(f"--use_habana and --device {args.device} disagree. Give one of them.")
     if not (args.prompts or args.prompts_file):
-        raise OptimumExtError("Give --prompts, or --prompts_file.")
+        raise OptimumExtError("Give --prompts or --prompts_file. Wan, the one family for videos, needs a prompt.")
     strength = getattr(args, "strength", None)
     if strength is not None and not 1 <= strength * args.num_inference_steps <= args.num_inference_steps:
         raise OptimumExtError("--strength must be at most 1, and leave at least one of --num_inference_steps.")

@@ -46,6 +46,7 @@ class Network(Runtime):
         self.plans: dict[Any, tuple[Any, Plan]] = {}
         self.denoiser = models.denoiser_of(model)
         self.guidance = SharedGuidance(teams.pair(options.context_ranks)) if options.shares_guidance else None
+        self.has_step_cache = False
         self.graphs.compile_by_layer(self.denoiser.layers)
         lent = set(self.denoiser.cross_attentions())
         for layer in self.graphs.layers:
@@ -60,12 +61,18 @@ class Network(Runtime):
             self.call, self.has_looked, self.known, self.plans = call, False, None, {}
             if self.guidance:
                 self.guidance.first = None
+                self.has_step_cache = call is not None and any(
+                    map(compat_diffusers.stateful_hook, self.model.modules())
+                )
 
     def __call__(self, inputs: dict[str, Any]) -> Any:
         if self.guidance is None or not (self.call and self.call.is_caller):
             return self._whole(inputs)
         if not (self.call.is_known and self.call.is_guided):
             self.note_slow_path("this call has no guidance passes to share, so both ranks do the same work")
+            return self._whole(inputs)
+        if self.has_step_cache:
+            self.note_slow_path("its step cache must see both guidance passes, so both ranks do the same work")
             return self._whole(inputs)
         if not self.denoiser.batches_guidance:
             return self.guidance.in_two_calls(self._whole, inputs, self.device)

@@ -77,4 +77,8 @@ def _encode_prompt_on_host(pipe: Any, *args: Any, **kwargs: Any) -> Any:
         embeddings = record.stock(pipe, "encode_prompt")(**{**given, "device": torch.device("cpu")})
     finally:
         ENCODING_PROMPT.reset(token)
-    return trees.moved(embeddings, torch.device(given.get("device") or pipe._execution_device))
+    device = torch.device(given.get("device") or pipe._execution_device)
+    if sys._getframe(1).f_locals.get("self") is not pipe:
+        return trees.moved(embeddings, device)
+    # The pipeline's own call leaves a mask on the host: diffusers 0.35 sums it.
+    return tuple(one.to(device) if one is not None and one.is_floating_point() else one for one in embeddings)

@@ -73,7 +73,8 @@ class Checkpoint:
         starts = self._starts_of_names() if self.home != self.name else set()
         if starts and ("unet" in self.index or "text_encoders.t5xxl" in starts):
             if starts.isdisjoint(_TEXT_ENCODERS):
-                parts |= self._text_encoders_beside_configs(dtype, hub)
+                names = [name for name, own in self.index.items() if name.startswith("text_encoder") and own[1]]
+                parts |= {name: self.part(name, dtype) for name in names}
             return self._from_single_file(kind, dtype, **hub, **parts)
         if starts:  # a transformer alone, as Flux is published; the rest comes with the configs
             denoiser = getattr(diffusers, self.index["transformer"][1])
@@ -87,12 +88,13 @@ class Checkpoint:
             names = file.keys()
         return {".".join(name.split(".")[:count]) for name in names for count in (1, 2)}
 
-    def _text_encoders_beside_configs(self, dtype: Any, hub: dict[str, Any]) -> dict[str, Any]:
-        kinds = {name: own[1] for name, own in self.index.items() if name.startswith("text_encoder") and own[1]}
-        return {
-            name: loading.pretrained(getattr(transformers, kind), self.home, dtype, subfolder=name, **hub)
-            for name, kind in kinds.items()
-        }
+    def part(self, name: str, dtype: Any) -> Any:
+        """One component, from beside the configs."""
+        library, kind = self.index[name]
+        loader = getattr(transformers if library == "transformers" else diffusers, kind)
+        hub = {"revision": self.revision, "token": self.token}
+        self._check_variant()
+        return loading.pretrained(loader, self.home, dtype, subfolder=name, variant=self.variant, **hub)
 
     def _from_single_file(self, kind: Any, dtype: Any, **options: Any) -> Any:
         with loading.reading(f"the model {self.name}"):

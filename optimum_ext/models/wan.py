@@ -90,5 +90,5 @@ FAMILY = Family(
     processors={"WanAttnProcessor": attention},
     shards={"WanTransformerBlock": (attention_shard("attn1"), attention_shard("attn2"), feed_forward_shard("ffn"))},
     denoisers={"WanTransformer3DModel": Wan},
-    pipelines={"Wan": Pipeline(makes_video=True, cuts_prompts=True)},
+    pipelines={"Wan": Pipeline(makes_video=True, fp32_parts=("vae",), cuts_prompts=True)},
 )

@@ -34,6 +34,10 @@ def check_processors(model: nn.Module) -> None:
     """A processor that is not told of the other ranks attends within its share, and the image is silently wrong."""
     if compat_diffusers.context_parallel(model):
         _check_known(model)
+        if any(map(compat_diffusers.skips_by_values, model.modules())):
+            raise OptimumExtError(
+                "Under context parallelism, this step cache would skip other blocks on each rank. Disable it."
+            )
         for layer in _attentions(model).values():
             compat_diffusers.share_parallel_config(model, layer.processor)
 

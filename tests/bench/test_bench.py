@@ -68,3 +68,10 @@ def test_each_workload_runs(name, llava_folder, pipeline_folder, tmp_path, capsy
     folder = pipeline_folder(family) if family else checkpoints.clip(tmp_path) if name == "clip" else llava_folder
     assert main(["bench", name, "--model_name_or_path", str(folder), "--repeats", "1"]) == 0
     assert f"| {name}: " in capsys.readouterr().out
+
+
+def test_the_servers_answers_equal_stocks_before_they_are_timed(llava_folder, capsys, monkeypatch):
+    monkeypatch.setattr("optimum_ext.bench.serving.NEW_TOKENS", 4)
+    monkeypatch.setattr(harness, "limits", lambda *_: (1.0, 1.0))
+    assert main(["bench", "serve-stock", "--model_name_or_path", str(llava_folder), "--repeats", "1"]) == 0
+    assert "first token, 95th percentile" in capsys.readouterr().out

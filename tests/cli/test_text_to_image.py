@@ -319,3 +319,11 @@ def test_flux_in_fp8_with_the_shipped_configs(pipeline_folder, tmp_path, monkeyp
 def test_a_special_token_in_a_prompt_gets_a_warning(pipeline_folder, tmp_path):
     with pytest.warns(UserWarning, match="holds </s>"):
         drawn(pipeline_folder("sd"), tmp_path, "--prompts", "a </s> b")
+
+
+def test_an_inpainting_checkpoint_asks_for_its_mask(tmp_path, capsys):
+    pipe = checkpoints.sd()
+    pipe.unet = samples.unet(in_channels=9)
+    pipe.save_pretrained(tmp_path / "model")
+    assert main(["text-to-image", *command(tmp_path / "model", tmp_path)]) == 1
+    assert "is for inpainting" in capsys.readouterr().err

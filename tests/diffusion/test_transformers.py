@@ -97,7 +97,7 @@ def test_wan_keeps_in_fp32_what_stock_does(device, tmp_path):
     stock = D.WanPipeline.from_pretrained(tmp_path, torch_dtype=torch.bfloat16)
     fast = optimized(checkpoints.wan(), device, dtype=torch.bfloat16)
     ours, theirs = ([weight.dtype for weight in pipe.transformer.parameters()] for pipe in (fast, stock))
-    assert ours == theirs and torch.float32 in ours
+    assert ours == theirs and torch.float32 in ours and fast.vae.dtype == torch.float32
     assert error(draw(fast), draw(checkpoints.wan())) < 0.1
 
 

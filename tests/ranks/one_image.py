@@ -51,6 +51,12 @@ def guidance():
             patch.setattr(teams.Pair, "exchange", lambda *a, seen=exchanges, real=exchange: seen.append(1) or real(*a))
             assert_draws_as_stock(fast, stock, **GUIDED.get(family, {}))
         assert len(rows) == len(exchanges) == 4, family
+    if not COMPILES:
+        fast, stock = checked("flux", distributed_cfg=True)
+        for pipe in (fast, stock):
+            pipe.transformer.enable_cache(D.PyramidAttentionBroadcastConfig(3, current_timestep_callback=lambda: 500))
+        with pytest.warns(UserWarning, match="must see both guidance passes|without graphs"):
+            assert_draws_as_stock(fast, stock, **GUIDED["flux"])
 
 
 class Replacement:
@@ -65,6 +71,10 @@ def context_parallel():
             assert_draws_as_stock(fast, stock, prompt=["a cat", "two large dogs"])
     if COMPILES:
         return
+    fast.transformer.enable_cache(D.FirstBlockCacheConfig())
+    with pytest.raises(optimum_ext.OptimumExtError, match="other blocks on each rank"):
+        draw(fast)
+    fast.transformer.disable_cache()
     layer = fast.transformer.transformer_blocks[0].attn
     layer.set_processor(type(layer.processor)())  # it has not been told of the other ranks
     assert_draws_as_stock(fast, stock)

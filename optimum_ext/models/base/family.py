@@ -18,6 +18,7 @@ class Pipeline:
     has_unet: bool = False  # which brings DDIM as the commands' default, ControlNet and FreeU
     freeu: Mapping[str, float] = field(default_factory=dict)  # the values that its authors give
     makes_video: bool = False
+    fp32_parts: tuple[str, ...] = ()  # components that its authors keep in fp32
     cuts_prompts: bool = False  # whether `encode_prompt` works in shapes that follow a prompt, and so runs on the host
     compel: str | None = None  # the class of that library that weights its prompts
 

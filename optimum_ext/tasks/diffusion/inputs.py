@@ -117,6 +117,11 @@ def _settings(pipe: Any, config: DiffusionConfig) -> dict[str, Any]:
             warn(
                 "This model has no use for --guidance_scale. Its guidance is --true_cfg_scale, with --negative_prompts."
             )
+    is_qwen = type(pipe).__name__.startswith("QwenImage")
+    if not config.negative_prompts and (config.true_cfg_scale or (4 if is_qwen else 1)) > 1:
+        warn(
+            'This model has guidance only with a negative prompt. For none in particular, give --negative_prompts " ".'
+        )
     if config.negative_prompts and config.true_cfg_scale is None and type(pipe).__name__.startswith("Flux"):
         warn("Flux passes over --negative_prompts unless --true_cfg_scale is above 1.")
     return settings | {key: value for key, value in optional.items() if value}

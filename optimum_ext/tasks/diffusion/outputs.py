@@ -56,6 +56,7 @@ class Writer:
         return name
 
     def _write_video(self, frames: list[Image], row: Row, video: VideoConfig) -> str:
+        self.settings.update(width=frames[0].width, height=frames[0].height, num_frames=len(frames))  # Wan rounds them
         stem = f"gen_video_{len(self.names):02}" if video.image_path else f"wan_video_{len(self.names) + 1}"
         name = f"{stem}{self.suffix}.{'gif' if video.gif else 'mp4'}"
         with files.replacing(self.folder.absolute() / name) as scratch:

@@ -29,12 +29,16 @@ def open_for(checkpoint: Checkpoint, task: str, dtype: torch.dtype, controlnet: 
     if controlnet and not family.has_unet:
         raise OptimumExtError(f"{name} takes no --control_image here.")
     if family.makes_video:
-        pipe = checkpoint.load(_video_class(checkpoint, name, task), dtype)
+        kind = _video_class(checkpoint, name, task)
+        pipe = checkpoint.load(
+            kind, dtype, **{part: checkpoint.part(part, torch.float32) for part in family.fp32_parts}
+        )
     else:
         parts = {"controlnet": None} if "ControlNet" in saved else {}
         if controlnet:
             parts["controlnet"] = loading.pretrained(diffusers.ControlNetModel, controlnet, dtype)
         pipe = checkpoint.load(getattr(diffusers, saved.replace("ControlNet", "")), dtype)
+        _check_suits(pipe, checkpoint.name, task)
         if (task, type(pipe).__name__) != ("Text2Image", f"{name}Pipeline") or controlnet:
             try:
                 pipe = getattr(diffusers, f"AutoPipelineFor{task}").from_pipe(pipe, **parts)
@@ -42,6 +46,13 @@ def open_for(checkpoint: Checkpoint, task: str, dtype: torch.dtype, controlnet: 
                 raise OptimumExtError(f"The installed diffusers cannot use {name} for {task}: {error}.") from error
     pipe.set_progress_bar_config(disable=True)
     return pipe
+
+
+def _check_suits(pipe: Any, name: str, task: str) -> None:
+    if hasattr(pipe, "unet") and pipe.unet.config.in_channels == 9 and task != "Inpainting":
+        raise OptimumExtError(f"{name} is for inpainting. Give text-to-image a --base_image and a --mask_image.")
+    if pipe.config.get("requires_aesthetics_score") and task == "Text2Image":
+        raise OptimumExtError(f"{name} is a refiner, which needs an image to start from. Use image-to-image.")
 
 
 def _video_class(checkpoint: Checkpoint, name: str, task: str) -> Any:
