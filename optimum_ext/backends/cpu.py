@@ -30,12 +30,14 @@ _ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_6
 _BF16_UNITS = _ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported() and torch.cpu._is_avx512_bf16_supported()
 _SMALL_WEIGHT = 1 << 16  # elements; below this oneDNN's set-up costs more than it saves
 _FEW_ROWS = 16 if _INTEL else 2  # up to here torch's own bf16 product, which widens in registers, wins
+_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 # On Intel's processors MKL streams one row at the memory's speed by itself, and a batch of slices takes twice as long.
-_MKL_ROWS, _STREAMED_ROWS = (2, 0) if _INTEL else (0, 16)
+_MKL_ROWS = 2 if _INTEL else 0
+_STREAMED_ROWS = 0 if _INTEL else 2 if _AVX512 else 16
+_SWAPPED_ROWS = 32 if _ONEDNN and _AVX512 and not _INTEL else 0
 _PIECES = 16
 _MADV_PAGEOUT = 21  # it loses no data; Python's mmap does not name it
 # MKL leaves cores idle on a short product, and on AMD never uses AVX-512. Its other long products beat oneDNN's.
-_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _ONEDNN_ROWS = 0 if not _ONEDNN else 128 if not _AVX512 else 512 if _INTEL else math.inf
 
 
@@ -108,8 +110,10 @@ class Cpu(Backend):
         rows, pieces = hidden.numel() // hidden.shape[-1], math.gcd(weight.shape[0], _PIECES)
         if 0 < rows <= _STREAMED_ROWS and dtype == torch.float32 and torch.get_num_threads() <= pieces:
             return _streamed(hidden, weight, bias, pieces)
-        if _MKL_ROWS < rows <= _ONEDNN_ROWS:  # it has no backward pass
-            return torch.ops.mkldnn._linear_pointwise(hidden, weight, bias, "none", [], "")
+        if 0 < rows <= _SWAPPED_ROWS and dtype == torch.float32:
+            return _swapped(hidden, weight, bias)
+        if _MKL_ROWS < rows <= _ONEDNN_ROWS:
+            return _onednn(hidden, weight, bias)
         return F.linear(hidden, weight, bias)
 
     def bind_linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
@@ -182,6 +186,18 @@ def _streamed(hidden: Tensor, weight: Tensor, bias: Tensor | None, pieces: int) 
     if output.shape[-1] > 1:  # a single column is already laid out as a row
         output = output.flatten(0, 1).T.contiguous()
     output = output.view(*leading, -1)
+    return output if bias is None else output.add_(bias)
+
+
+def _onednn(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """It has no backward pass."""
+    return torch.ops.mkldnn._linear_pointwise(hidden, weight, bias, "none", [], "")
+
+
+def _swapped(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """oneDNN repacks its second operand at every call. With few rows, let that be the rows and not the weight."""
+    *leading, width = hidden.shape
+    output = _onednn(weight, hidden.reshape(-1, width).contiguous(), None).T.contiguous().view(*leading, -1)
     return output if bias is None else output.add_(bias)
 
 

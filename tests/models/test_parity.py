@@ -233,13 +233,17 @@ def test_each_of_the_cpus_products_gives_torchs_values(front, outputs, dtype):
 
 
 @pytest.mark.on("cpu")
-@pytest.mark.parametrize(("rows", "kernel"), [(1, "bmm"), (16, "bmm"), (17, "_linear_pointwise"), (129, "linear")])
+@pytest.mark.parametrize(
+    ("rows", "kernel"),
+    [(1, "bmm"), (2, "bmm"), (3, "_linear_pointwise"), (33, "_linear_pointwise"), (129, "linear")],
+)
 def test_an_optimized_cpu_model_picks_each_product_by_its_rows(rows, kernel, monkeypatch):
     from optimum_ext.backends import cpu
 
     if kernel == "_linear_pointwise" and not cpu._ONEDNN:
         pytest.skip("this torch has no oneDNN")
-    monkeypatch.setattr(cpu, "_ONEDNN_ROWS", 128)
+    for name, most in {"_MKL_ROWS": 0, "_STREAMED_ROWS": 2, "_SWAPPED_ROWS": 32, "_ONEDNN_ROWS": 128}.items():
+        monkeypatch.setattr(cpu, name, most)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     model = optimum_ext.optimize(samples.vlm(text={"hidden_size": 128, "intermediate_size": 512}), device="cpu")
     called = []
@@ -249,9 +253,11 @@ def test_an_optimized_cpu_model_picks_each_product_by_its_rows(rows, kernel, mon
             called.append(function.__name__)
             return function(*args, **(kwargs or {}))
 
+    layer, hidden = model.get_decoder().layers[0].mlp.up_proj, torch.randn(rows, 128)
     with torch.no_grad(), Noting():
-        model.get_decoder().layers[0].mlp.up_proj(torch.ones(rows, 128))
+        output = layer(hidden)
     assert {"bmm", "_linear_pointwise", "linear"} & set(called) == {kernel}
+    torch.testing.assert_close(output, hidden @ layer.weight.T)
 
 
 @pytest.mark.on("cuda")
