@@ -44,7 +44,8 @@ def _server(setup: Setup, model: Any) -> Iterator[Ask]:
     worker.warm_up()
     front, dispatcher = Front(config), Dispatcher(worker)
     front.open(service, dispatcher)
-    threading.Thread(target=dispatcher.run, daemon=True).start()
+    engine = threading.Thread(target=dispatcher.run, daemon=True)
+    engine.start()
 
     def ask(image: Image) -> Reply:
         url = f"data:image/png;base64,{to_base64(image)}"
@@ -64,6 +65,8 @@ def _server(setup: Setup, model: Any) -> Iterator[Ask]:
         yield ask
     finally:
         front.close()
+        dispatcher.stop()
+        engine.join()
 
 
 def _behind_a_lock(setup: Setup, model: Any, is_optimized: bool) -> Ask:

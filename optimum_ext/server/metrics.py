@@ -40,5 +40,8 @@ class Metrics(Collector):
         self.gauge("running", "Those that have one", lambda: len(worker.running))
         self.total("graphs_built", "Graphs captured or compiled", lambda: sum(cache.built for cache in caches))
 
+    def unwatch(self) -> None:
+        self._readings.clear()
+
     def collect(self) -> Iterator[Metric]:
         return (read() for read in list(self._readings))

@@ -56,8 +56,8 @@ class Front:
         try:
             self.http.run([self.socket])
         finally:
-            if self.routes.route:
-                self.routes.route.dispatcher.stop()
+            if route := self.routes.route:
+                route.dispatcher.stop()
 
     def open(self, service: Service, dispatcher: Dispatcher) -> None:
         worker, make_route = service
@@ -72,6 +72,9 @@ class Front:
     def close(self) -> None:
         self.http.should_exit = True
         self.thread.join(_FAILING_SECONDS)
+        # FastAPI caches its endpoints for the life of the process, and the model must not stay with them.
+        self.routes.route = None
+        self.metrics.unwatch()
 
 
 def _load(config: ServeConfig, options: dict[str, Any]) -> Service:

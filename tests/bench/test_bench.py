@@ -1,14 +1,16 @@
 """`bench` measures and refuses. No test looks at a time."""
 
 import contextlib
+import gc
 import json
+import weakref
 
 import checkpoints
 import pytest
 import torch
 
 from optimum_ext import OptimumExtError
-from optimum_ext.bench import harness
+from optimum_ext.bench import generation, harness
 from optimum_ext.cli import main
 
 SETUP = harness.Setup({"device": "cpu", "dtype": torch.float32})
@@ -70,8 +72,17 @@ def test_each_workload_runs(name, llava_folder, pipeline_folder, tmp_path, capsy
     assert f"| {name}: " in capsys.readouterr().out
 
 
-def test_the_servers_answers_equal_stocks_before_they_are_timed(llava_folder, capsys, monkeypatch):
+def test_the_server_is_timed_and_leaves_no_model_in_later_peaks(llava_folder, capsys, monkeypatch):
+    loaded, load = weakref.WeakSet(), generation.load
+
+    def remembered(*arguments, **options):
+        loaded.add(model := load(*arguments, **options))
+        return model
+
+    monkeypatch.setattr(generation, "load", remembered)
     monkeypatch.setattr("optimum_ext.bench.serving.NEW_TOKENS", 4)
     monkeypatch.setattr(harness, "limits", lambda *_: (1.0, 1.0))
     assert main(["bench", "serve-stock", "--model_name_or_path", str(llava_folder), "--repeats", "1"]) == 0
     assert "first token, 95th percentile" in capsys.readouterr().out
+    gc.collect()
+    assert not loaded
