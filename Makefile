@@ -5,6 +5,8 @@ PYTEST := -m pytest -q -n 2 --dist worksteal $(ARGS)
 SETUP := pyproject.toml scripts/make_venv.py $(wildcard constraints/*)
 OLDEST_TESTS := tests/models tests/generation tests/graphs/test_graphs.py tests/embedding tests/diffusion \
 	tests/parallel/test_tensor_parallel.py
+OLDEST_LAZY_TESTS := tests/models tests/generation/test_families.py tests/generation/test_generate.py \
+	tests/graphs/test_graphs.py tests/embedding tests/diffusion/test_diffusion.py
 
 .PHONY: demo serve test test-cuda test-oldest test-all lint bench counts
 
@@ -25,11 +27,11 @@ test-cuda:
 
 test-oldest: .venv-oldest/installed
 	$(OLD)/python $(PYTEST) --target cpu $(OLDEST_TESTS)
-	$(OLD)/python $(PYTEST) --target gaudi-lazy $(OLDEST_TESTS) -k "not mixed_traffic and not twelve_requests"
+	$(OLD)/python $(PYTEST) --target gaudi-lazy $(OLDEST_LAZY_TESTS) -k "not mixed_traffic and not twelve_requests"
 	$(OLD)/python $(PYTEST) --target gaudi-eager tests/graphs tests/embedding tests/diffusion
 
 test-all: lint
-	$(MAKE) test test-oldest ARGS="--slow $(ARGS)"
+	$(MAKE) test test-oldest ARGS="--slow $(ARGS)" OLDEST_LAZY_TESTS="$(OLDEST_TESTS)"
 
 lint: .venv/installed-test
 	$(NEW)/ruff check .

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import transformers
 from families import FAMILIES, TEXT_MASK, decoder_case, denoiser_case, dual_encoder_case, text_inputs, unet_inputs
 from targets import KERNELS
 
@@ -55,6 +56,8 @@ def test_fp32_values_and_gradients(name, fused, device, fused_calls):
 
 @pytest.mark.parametrize("name", CASES)
 def test_bf16_is_as_close_as_stock_bf16(name, device):
+    if name == "siglip2" and device in ("hpu", "npu") and transformers.__version__.startswith("4."):
+        pytest.skip("stock resizes the position table in bf16 on a card, and a simulated one has no such kernel")
     model, inputs, pick = case(name)
     exact, stock = run(model, inputs, pick), run(model, inputs, pick, dtype=torch.bfloat16)
     for fused in (True, False):

@@ -22,9 +22,7 @@ def test_every_head_has_one_owner_beside_its_key_head():
                 assert all(heads and {head // each for head in heads} == set(keys) for heads, keys in shares)
 
 
-@pytest.mark.parametrize(
-    "ranks", [2, 3, pytest.param(4, marks=pytest.mark.slow), pytest.param(8, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("ranks", [3, *(pytest.param(ranks, marks=pytest.mark.slow) for ranks in (2, 4, 8))])
 def test_ranks_equal_stock(ranks):
     assert spawn(ranks, TESTS / "ranks" / "sharded.py", "cpu").stdout.count("passed") == ranks
 
