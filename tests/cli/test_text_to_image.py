@@ -327,3 +327,23 @@ def test_an_inpainting_checkpoint_asks_for_its_mask(tmp_path, capsys):
     pipe.save_pretrained(tmp_path / "model")
     assert main(["text-to-image", *command(tmp_path / "model", tmp_path)]) == 1
     assert "is for inpainting" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("family", "flags", "expected"),
+    [
+        ("qwen_image", [], ["only with a negative prompt"]),
+        ("qwen_image", ["--true_cfg_scale", 1], []),
+        ("qwen_image", ["--negative_prompts", "b"], []),
+        ("flux", [], []),
+        ("flux", ["--true_cfg_scale", 2], ["only with a negative prompt"]),
+        ("flux", ["--negative_prompts", "b"], ["passes over --negative_prompts"]),
+        ("sd", ["--negative_prompts", "b"], []),
+    ],
+)
+def test_guidance_that_would_do_nothing_gets_a_warning(family, flags, expected, pipeline_folder, tmp_path, recwarn):
+    drawn(pipeline_folder(family), tmp_path, "--prompts", "a", "--height", 32, "--width", 32, *flags)
+    said = " ".join(str(warning.message) for warning in recwarn)
+    assert [
+        words for words in ("only with a negative prompt", "passes over --negative_prompts") if words in said
+    ] == expected

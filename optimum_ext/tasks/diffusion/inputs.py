@@ -1,5 +1,6 @@
 """What a job is to make, and the keywords to call its pipeline with."""
 
+import inspect
 from typing import Any
 
 import numpy as np
@@ -117,11 +118,13 @@ def _settings(pipe: Any, config: DiffusionConfig) -> dict[str, Any]:
             warn(
                 "This model has no use for --guidance_scale. Its guidance is --true_cfg_scale, with --negative_prompts."
             )
-    is_qwen = type(pipe).__name__.startswith("QwenImage")
-    if not config.negative_prompts and (config.true_cfg_scale or (4 if is_qwen else 1)) > 1:
+    true_cfg = inspect.signature(pipe.__call__).parameters.get("true_cfg_scale")
+    is_on_by_default = true_cfg is not None and true_cfg.default > 1
+    is_on = config.true_cfg_scale > 1 if config.true_cfg_scale else is_on_by_default
+    if is_on and not config.negative_prompts:
         warn(
             'This model has guidance only with a negative prompt. For none in particular, give --negative_prompts " ".'
         )
-    if config.negative_prompts and config.true_cfg_scale is None and type(pipe).__name__.startswith("Flux"):
+    if config.negative_prompts and config.true_cfg_scale is None and true_cfg is not None and not is_on_by_default:
         warn("Flux passes over --negative_prompts unless --true_cfg_scale is above 1.")
     return settings | {key: value for key, value in optional.items() if value}
