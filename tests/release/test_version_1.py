@@ -143,8 +143,8 @@ def as_if_saved_with_these_libraries(folder, kind, stock):
 
 @pytest.mark.on("gaudi-lazy")
 @pytest.mark.parametrize("kind", ["clip", "llava", "sd"])
-def test_saved_graphs_load_and_leave_nothing_to_build(kind, monkeypatch):
-    monkeypatch.setenv("PT_HPU_RECIPE_CACHE_CONFIG", "recipes,false,1024")
+def test_saved_graphs_load_and_leave_nothing_to_build(kind, tmp_path, monkeypatch):
+    monkeypatch.setenv("PT_HPU_RECIPE_CACHE_CONFIG", f"{tmp_path}/recipes,false,1024")
     stock = {"clip": lambda: samples.clip().vision_model, "llava": samples.vlm, "sd": checkpoints.sd}[kind]()
     folder = shutil.copytree(STORED / "graphs" / kind, Path("saved"))
     if not SAME_LIBRARIES:
