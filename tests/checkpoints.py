@@ -5,9 +5,10 @@ import json
 import diffusers as D
 import torch
 import transformers as T
-from tokenizers import Regex, normalizers
+from tokenizers import Regex, Tokenizer, normalizers
 
-from optimum_ext.compat.transformers_processors import processor_class
+from optimum_ext.compat import accepts
+from optimum_ext.compat.transformers_processors import NoVideos, processor_class, without_videos
 from optimum_ext.testing import samples
 from optimum_ext.testing.samples import t5, tokenizer
 
@@ -123,6 +124,85 @@ def qwen_image():
     words = tokenizer(["<|im_start|>", "<|im_end|>"])
     words.backend_tokenizer.normalizer = normalizers.Replace(Regex("Describe the image.*background:"), "x" * 20)
     return D.QwenImagePipeline(scheduler, vae, samples.qwen_vl("qwen2_5_vl"), words, samples.qwen_image())
+
+
+# Editing pipelines scale their sources to a megapixel. With five levels in the VAE, that is only 1,024 tokens.
+
+
+def deep_vae(kind=D.AutoencoderKL, **settings):
+    blocks = {"down_block_types": ("DownEncoderBlock2D",) * 5, "up_block_types": ("UpDecoderBlock2D",) * 5}
+    sizes = {"block_out_channels": (2, 2, 4, 4, 8), "layers_per_block": 1, "norm_num_groups": 1, "latent_channels": 4}
+    return samples.randomized(kind(**blocks, **sizes, sample_size=1024, **settings))
+
+
+def kontext():
+    parts = {"vae": deep_vae(shift_factor=0.1), "transformer": samples.flux(guidance_embeds=True)}
+    return D.FluxKontextPipeline(**{**flux().components, **parts})
+
+
+def flux_fill():
+    parts = {name: part for name, part in flux().components.items() if part is not None}
+    parts["transformer"] = samples.flux(in_channels=48, out_channels=16, guidance_embeds=True)
+    return D.FluxFillPipeline(**parts)
+
+
+def qwen_edit(kind="QwenImageEditPipeline", **transformer):
+    words = tokenizer(["<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|video_pad|>"])
+    saved = json.loads(words.backend_tokenizer.to_str().replace("<image>", "<|image_pad|>"))
+    special = {name: getattr(words, name) for name in ("pad_token", "bos_token", "eos_token", "unk_token")}
+    core = Tokenizer.from_str(json.dumps(saved))
+    core.normalizer = normalizers.Replace(Regex("Describe the key features.*appropriate."), "x" * 49)
+    tokenizer_class = T.Qwen2TokenizerFast if T.__version__.startswith("4.") else T.PreTrainedTokenizerFast
+    words = tokenizer_class(tokenizer_object=core, model_input_names=words.model_input_names, **special)
+    images = T.Qwen2VLImageProcessor(patch_size=2, min_pixels=16, max_pixels=24 * 24)
+    processor = without_videos(T.Qwen2VLProcessor)(image_processor=images, tokenizer=words, video_processor=NoVideos())
+    parts = {
+        "vae": video_vae(D.AutoencoderKLQwenImage, dim_mult=[1] * 5, temperal_downsample=[False] * 4),
+        "transformer": samples.qwen_image(**transformer),
+    }
+    return getattr(D, kind)(**{**qwen_image().components, **parts, "tokenizer": words, "processor": processor})
+
+
+def qwen_edit_plus():
+    newest = {"zero_cond_t": True} if accepts(D.QwenImageTransformer2DModel.__init__, "zero_cond_t") else {}
+    return qwen_edit("QwenImageEditPlusPipeline", **newest)
+
+
+def flux2_vae():
+    vae = deep_vae(D.AutoencoderKLFlux2)
+    vae.bn.running_mean.copy_(torch.linspace(-0.3, 0.3, 16))
+    vae.bn.running_var.copy_(torch.linspace(0.5, 2, 16))
+    return vae
+
+
+def chat_tokenizer():
+    return tokenizer(chat_template="{% for message in messages %}USER: {{ message['content'] }}{% endfor %} A:")
+
+
+def klein(is_distilled=False):
+    text = samples.decoder("qwen3", num_hidden_layers=28)  # the pipeline reads layers 9, 18 and 27
+    scheduler = D.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
+    transformer = samples.flux2(guidance_embeds=False)
+    return D.Flux2KleinPipeline(scheduler, flux2_vae(), text, chat_tokenizer(), transformer, is_distilled)
+
+
+def flux2():
+    import vlms
+
+    config = samples.mistral3().config
+    config.text_config.num_hidden_layers = 31  # the pipeline reads layers 10, 20 and 30
+    text = samples.randomized(T.Mistral3ForConditionalGeneration(config))
+    scheduler = D.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
+    return D.Flux2Pipeline(scheduler, flux2_vae(), text, vlms.mistral3_processor(), samples.flux2())
+
+
+def z_image():
+    vae = samples.vae()
+    vae.register_to_config(shift_factor=0.1)
+    text = samples.decoder("qwen3", num_hidden_layers=3).model
+    return D.ZImagePipeline(
+        D.FlowMatchEulerDiscreteScheduler(shift=3.0), vae, text, chat_tokenizer(), samples.z_image()
+    )
 
 
 def wan(kind=D.WanPipeline, **parts):

@@ -86,10 +86,11 @@ def denoiser_of(module: nn.Module) -> Denoiser:
 
 
 def pipeline_family(class_name: str) -> str | None:
-    """Return the key in `PIPELINES` of a class that generates from text, and perhaps from an image."""
-    tasks = ("", "Img2Img", "Inpaint", "ImageToVideo")
-    endings = [f"{control}{task}Pipeline" for control in ("", "ControlNet") for task in tasks]
-    return next((start for start in PIPELINES if class_name in [start + ending for ending in endings]), None)
+    """Return the key in `PIPELINES` of a supported pipeline class."""
+    for name, spec in PIPELINES.items():
+        if class_name in (*spec.classes.values(), *spec.controlnet_classes.values()):
+            return name
+    return None
 
 
 def vision_of(model: nn.Module) -> Vision | None:

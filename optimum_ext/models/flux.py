@@ -13,6 +13,7 @@ from ..patches.rule import Rule, Shard
 from .base import Denoiser, Family, PipelineSpec, attention_processors
 from .base.attention_processors import attention_shard, feed_forward_shard
 from .base.denoiser import Plan
+from .base.family import image_classes
 
 if TYPE_CHECKING:
     from diffusers.models.transformers.transformer_flux import FluxAttention, FluxPosEmbed
@@ -73,7 +74,7 @@ SINGLE_BLOCK_SHARD = Shard(
 )
 
 FAMILY = Family(
-    names=("Flux",),
+    names=("Flux", "Flux Kontext", "Flux Fill"),
     rules={"FluxAttention": attention_processors.RULE, "FluxPosEmbed": Rule(rotary_tables, attention=False)},
     processors={"FluxAttnProcessor": attention},
     shards={
@@ -81,5 +82,11 @@ FAMILY = Family(
         "FluxSingleTransformerBlock": (SINGLE_BLOCK_SHARD,),
     },
     denoisers={"FluxTransformer2DModel": Flux},
-    pipelines={"Flux": PipelineSpec(compel="CompelForFlux")},
+    pipelines={
+        "Flux": PipelineSpec(image_classes("Flux"), image_classes("FluxControlNet"), compel="CompelForFlux"),
+        "FluxKontext": PipelineSpec(
+            {**image_classes("FluxKontext"), "Image2Image": "FluxKontextPipeline"}, edits=True, compel="CompelForFlux"
+        ),
+        "FluxFill": PipelineSpec({"Inpainting": "FluxFillPipeline"}, compel="CompelForFlux"),
+    },
 )

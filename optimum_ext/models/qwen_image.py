@@ -20,6 +20,7 @@ from ..patches.rule import Rule
 from .base import Denoiser, Family, PipelineSpec, attention_processors
 from .base.attention_processors import attention_shard, feed_forward_shard
 from .base.denoiser import ENCODING_PROMPT, Plan
+from .base.family import image_classes
 
 if TYPE_CHECKING:
     from diffusers.models.attention_processor import Attention
@@ -169,7 +170,7 @@ class QwenPromptEncoder(Denoiser):
 ROTARY = Rule(rotary_tables, attention=False)
 
 FAMILY = Family(
-    names=("Qwen-Image",),
+    names=("Qwen-Image", "Qwen-Image-Edit"),
     rules={"QwenEmbedRope": ROTARY, "QwenEmbedLayer3DRope": ROTARY},
     processors={"QwenDoubleStreamAttnProcessor2_0": attention},
     shards={
@@ -181,5 +182,19 @@ FAMILY = Family(
     },
     denoisers={"QwenImageTransformer2DModel": QwenImage},
     text_encoders={"Qwen2_5_VLForConditionalGeneration": QwenPromptEncoder},
-    pipelines={"QwenImage": PipelineSpec(cuts_prompts=True)},
+    pipelines={
+        "QwenImage": PipelineSpec(
+            image_classes("QwenImage"),
+            {"Text2Image": "QwenImageControlNetPipeline", "Inpainting": "QwenImageControlNetInpaintPipeline"},
+            cuts_prompts=True,
+        ),
+        "QwenImageEdit": PipelineSpec(
+            {"Image2Image": "QwenImageEditPipeline", "Inpainting": "QwenImageEditInpaintPipeline"},
+            edits=True,
+            cuts_prompts=True,
+        ),
+        "QwenImageEditPlus": PipelineSpec(
+            {"Image2Image": "QwenImageEditPlusPipeline"}, edits=True, joins_sources=True, cuts_prompts=True
+        ),
+    },
 )

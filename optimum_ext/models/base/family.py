@@ -12,14 +12,27 @@ from .vision import Vision
 
 @dataclass(frozen=True)
 class PipelineSpec:
-    """Describes a kind of diffusers pipeline to `optimize` and the commands."""
+    """Describes the diffusers pipelines that run one kind of checkpoint, to `optimize` and the commands.
 
+    A task is "Text2Image", "Image2Image", "Inpainting", "Text2Video" or "Image2Video".
+    """
+
+    classes: Mapping[str, str]  # for each task, the name of the pipeline's class
+    controlnet_classes: Mapping[str, str] = field(default_factory=dict)  # the same, with a ControlNet
+    edits: bool = False  # whether "Image2Image" follows an instruction, in place of redrawing by some strength
+    joins_sources: bool = False  # whether a list of images is the sources of one result, and not a batch
     has_unet: bool = False  # which brings DDIM as the commands' default, ControlNet and FreeU
     freeu: Mapping[str, float] = field(default_factory=dict)  # the values that its authors give
     makes_video: bool = False
     fp32_parts: tuple[str, ...] = ()  # components that its authors keep in fp32
     cuts_prompts: bool = False  # whether `encode_prompt` works in shapes that follow a prompt, and so runs on the host
     compel: str | None = None  # the class of that library that weights its prompts
+
+
+def image_classes(prefix: str) -> dict[str, str]:
+    """Name the pipelines for the three image tasks, as diffusers does for most families."""
+    endings = {"Text2Image": "Pipeline", "Image2Image": "Img2ImgPipeline", "Inpainting": "InpaintPipeline"}
+    return {task: prefix + ending for task, ending in endings.items()}
 
 
 @dataclass(frozen=True)
@@ -40,4 +53,4 @@ class Family:
     text_encoders: Mapping[str, type[Denoiser]] = field(default_factory=dict)  # only as parts of a pipeline
     text_towers: Mapping[str, type[Tower]] = field(default_factory=dict)  # by the dual encoder's `model_type`
     captions: Mapping[str, str] = field(default_factory=dict)  # by `model_type`, if it has no chat: how to ask for one
-    pipelines: Mapping[str, PipelineSpec] = field(default_factory=dict)  # by how the class's name starts
+    pipelines: Mapping[str, PipelineSpec] = field(default_factory=dict)  # by a name for messages

@@ -1,7 +1,20 @@
 """Small models with random weights, and inputs for them, for checks that must run offline."""
 
 from .common import IMAGE_TOKEN, PAD, TEXT, TILE, VISION, VOCABULARY, Model, error, randomized, tokenizer
-from .diffusion import controlnet, flux, qwen_image, sana, scheduler, sd3, stable_diffusion, unet, vae, wan
+from .diffusion import (
+    controlnet,
+    flux,
+    flux2,
+    qwen_image,
+    sana,
+    scheduler,
+    sd3,
+    stable_diffusion,
+    unet,
+    vae,
+    wan,
+    z_image,
+)
 from .language import (
     GEMMA2,
     GEMMA3,
@@ -51,6 +64,7 @@ __all__ = [
     "decoder_config",
     "error",
     "flux",
+    "flux2",
     "gemma2",
     "gemma3",
     "gemma4",
@@ -74,4 +88,5 @@ __all__ = [
     "vlm",
     "vlm_inputs",
     "wan",
+    "z_image",
 ]

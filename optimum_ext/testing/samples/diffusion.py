@@ -49,10 +49,22 @@ def sana(**changes: object) -> D.ModelMixin:
     return randomized(D.SanaTransformer2DModel(**(settings | changes)))
 
 
-def flux() -> D.ModelMixin:
+def flux(**changes: object) -> D.ModelMixin:
     sizes = {"attention_head_dim": 16, "num_attention_heads": 4, "joint_attention_dim": 32, "pooled_projection_dim": 48}
-    layers = {"num_layers": 1, "num_single_layers": 1}
-    return randomized(D.FluxTransformer2DModel(in_channels=16, axes_dims_rope=(4, 4, 8), **sizes, **layers))
+    settings = {"in_channels": 16, "axes_dims_rope": (4, 4, 8), "num_layers": 1, "num_single_layers": 1, **sizes}
+    return randomized(D.FluxTransformer2DModel(**(settings | changes)))
+
+
+def flux2(**changes: object) -> D.ModelMixin:
+    sizes = {"attention_head_dim": 16, "num_attention_heads": 4, "joint_attention_dim": 3 * 48, "mlp_ratio": 1.5}
+    settings = {"in_channels": 16, "axes_dims_rope": (4, 4, 4, 4), "num_layers": 1, "num_single_layers": 2, **sizes}
+    return randomized(D.Flux2Transformer2DModel(**(settings | changes)))
+
+
+def z_image(**changes: object) -> D.ModelMixin:
+    sizes = {"dim": 64, "n_heads": 4, "n_kv_heads": 4, "cap_feat_dim": 48, "axes_dims": [4, 4, 8]}
+    settings = {"in_channels": 4, "n_layers": 2, "n_refiner_layers": 1, **sizes}
+    return randomized(D.ZImageTransformer2DModel(**(settings | changes)))
 
 
 def sd3() -> D.ModelMixin:
@@ -63,9 +75,10 @@ def sd3() -> D.ModelMixin:
     return randomized(D.SD3Transformer2DModel(num_layers=2, **sizes, **widths, **newer))
 
 
-def qwen_image() -> D.ModelMixin:
+def qwen_image(**changes: object) -> D.ModelMixin:
     sizes = {"attention_head_dim": 16, "num_attention_heads": 4, "joint_attention_dim": 48, "axes_dims_rope": (4, 4, 8)}
-    return randomized(D.QwenImageTransformer2DModel(in_channels=16, out_channels=4, num_layers=2, **sizes))
+    settings = {"in_channels": 16, "out_channels": 4, "num_layers": 2, **sizes}
+    return randomized(D.QwenImageTransformer2DModel(**(settings | changes)))
 
 
 def wan(seed: int = 0, **changes: object) -> D.ModelMixin:
