@@ -85,8 +85,11 @@ FAMILY = Family(
     pipelines={
         "Flux": PipelineSpec(image_classes("Flux"), image_classes("FluxControlNet"), compel="CompelForFlux"),
         "FluxKontext": PipelineSpec(
-            {**image_classes("FluxKontext"), "Image2Image": "FluxKontextPipeline"}, edits=True, compel="CompelForFlux"
+            {**image_classes("FluxKontext"), "Image2Image": "FluxKontextPipeline"},
+            edits=True,
+            own_defaults=True,
+            compel="CompelForFlux",
         ),
-        "FluxFill": PipelineSpec({"Inpainting": "FluxFillPipeline"}, compel="CompelForFlux"),
+        "FluxFill": PipelineSpec({"Inpainting": "FluxFillPipeline"}, own_defaults=True, compel="CompelForFlux"),
     },
 )

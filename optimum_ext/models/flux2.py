@@ -6,7 +6,12 @@ FAMILY = Family(
     names=("Flux 2", "Flux 2 klein"),
     pipelines={
         "Flux2": PipelineSpec(
-            {"Text2Image": "Flux2Pipeline", "Image2Image": "Flux2Pipeline"}, edits=True, joins_sources=True
+            {"Text2Image": "Flux2Pipeline", "Image2Image": "Flux2Pipeline"},
+            edits=True,
+            joins_sources=True,
+            follows_source=True,
+            templates_prompts=True,
+            own_defaults=True,
         ),
         "Flux2Klein": PipelineSpec(
             {
@@ -16,6 +21,9 @@ FAMILY = Family(
             },
             edits=True,
             joins_sources=True,
+            follows_source=True,
+            templates_prompts=True,
+            own_defaults=True,
         ),
     },
 )

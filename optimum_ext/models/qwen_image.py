@@ -186,15 +186,27 @@ FAMILY = Family(
         "QwenImage": PipelineSpec(
             image_classes("QwenImage"),
             {"Text2Image": "QwenImageControlNetPipeline", "Inpainting": "QwenImageControlNetInpaintPipeline"},
+            templates_prompts=True,
             cuts_prompts=True,
         ),
         "QwenImageEdit": PipelineSpec(
             {"Image2Image": "QwenImageEditPipeline", "Inpainting": "QwenImageEditInpaintPipeline"},
             edits=True,
+            takes_batches=False,
+            follows_source=True,
+            templates_prompts=True,
+            own_defaults=True,
             cuts_prompts=True,
         ),
         "QwenImageEditPlus": PipelineSpec(
-            {"Image2Image": "QwenImageEditPlusPipeline"}, edits=True, joins_sources=True, cuts_prompts=True
+            {"Image2Image": "QwenImageEditPlusPipeline"},
+            edits=True,
+            joins_sources=True,
+            takes_batches=False,
+            follows_source=True,
+            templates_prompts=True,
+            own_defaults=True,
+            cuts_prompts=True,
         ),
     },
 )

@@ -21,6 +21,10 @@ class PipelineSpec:
     controlnet_classes: Mapping[str, str] = field(default_factory=dict)  # the same, with a ControlNet
     edits: bool = False  # whether "Image2Image" follows an instruction, in place of redrawing by some strength
     joins_sources: bool = False  # whether a list of images is the sources of one result, and not a batch
+    follows_source: bool = False  # whether a result has its source's shape when no size is given
+    takes_batches: bool = True  # whether one call can take several prompts
+    templates_prompts: bool = False  # whether a prompt goes into a chat template, where special tokens mark the parts
+    own_defaults: bool = False  # whether the commands take its pipelines' steps and guidance, and not optimum-habana's
     has_unet: bool = False  # which brings DDIM as the commands' default, ControlNet and FreeU
     freeu: Mapping[str, float] = field(default_factory=dict)  # the values that its authors give
     makes_video: bool = False
