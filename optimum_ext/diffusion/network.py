@@ -21,7 +21,7 @@ from ..patches import record
 from ..runtime.base import Runtime
 from ..runtime.no_backward import needs_autograd, refuse_backward
 from ..runtime.saved_graphs.arguments import describe, placeholders
-from ..runtime.stock_calls import Keywords, as_keywords
+from ..runtime.stock_calls import Keywords, as_keywords, moved_keywords
 from .guidance import DistributedGuidance
 from .pipeline_call import PipelineCall
 
@@ -118,7 +118,7 @@ class NetworkRuntime(Runtime):
                 return refuse_backward(self.model, result)
             except Fallback as reason:
                 self.note_slow_path(f"{reason}, so it runs without graphs")
-        return record.stock(self.model, "forward")(**trees.moved(inputs, self.device))
+        return record.stock(self.model, "forward")(**moved_keywords(inputs, self.device))
 
     def warm_up(self, shape: Shape) -> None:
         if shape["work"] == "layer":

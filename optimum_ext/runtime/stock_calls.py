@@ -1,6 +1,7 @@
 """Calling a model as stock would."""
 
 import inspect
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 
 from .. import backends
+from ..compat.torch import pytree
 from ..graphs import trees
 from ..locks import releases_locks
 from ..patches import record
@@ -23,6 +25,17 @@ def as_keywords(owner: object, method: str, args: tuple[object, ...], kwargs: Ma
     """Name a call's positional arguments."""
     names = inspect.signature(getattr(owner, method)).parameters
     return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
+def moved_keywords(given: Keywords, device: torch.device) -> Keywords:
+    """Move a call's tensors. A list with none to move is not copied, since the call may update it in place."""
+
+    def moved(value: object) -> object:
+        copy = trees.moved(value, device)
+        is_unchanged = all(map(operator.is_, pytree.tree_leaves(copy), pytree.tree_leaves(value)))
+        return value if is_unchanged else copy
+
+    return {name: moved(value) for name, value in given.items()}
 
 
 def forward_from_host(model: nn.Module, *args: object, **kwargs: object) -> object:
