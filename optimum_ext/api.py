@@ -11,7 +11,7 @@ from torch import nn
 
 from . import backends, models, patches, quantization, self_check
 from .compat import accepts
-from .diffusion import network, pipeline
+from .diffusion import autoencoder, network, pipeline
 from .embedding import towers
 from .errors import OptimumExtError, warn
 from .generation import generate, many
@@ -301,6 +301,9 @@ def _install_runtimes(model: nn.Module, options: RunOptions, in_pipeline: bool) 
         towers.install(tower, options)
     if getattr(getattr(model, "config", None), "force_upcast", False) and model.dtype == torch.float16:
         options = dataclasses.replace(options, graphs="off")  # the pipeline casts such a VAE to and fro at every call
+    if autoencoder.is_supported(model):
+        autoencoder.install(model, options)
+        return
     parts = network.networks(model)
     for part in parts:
         network.install(part, options)

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from . import models, patches
+from .diffusion import autoencoder
 from .embedding import towers
 from .errors import cause_of
 from .forward_context import with_precomputed
@@ -125,6 +126,8 @@ class _Sample:
         if self.job is Job.GENERATE:
             add_cache_writers(model)
             generate.install(model, options)
+        elif self.job is Job.AUTOENCODE:
+            autoencoder.install(model, options)
         else:
             for tower in towers.find(model):
                 towers.install(tower, options)
@@ -140,6 +143,10 @@ class _Sample:
             lengths = {"min_new_tokens": _STEPS, "max_new_tokens": _STEPS}
             output = model.generate(**self.inputs, **lengths, output_logits=True, return_dict_in_generate=True)
             return torch.stack(output.logits)
+        if self.job is Job.AUTOENCODE:  # a single frame takes a path of its own
+            video = self.inputs["sample"]
+            assert isinstance(video, Tensor)
+            return _values([model(video), model(video[:, :, :1])])
         output = model(**self.inputs)
         return output.logits_per_image if self.job is Job.EMBED else _values(output)
 

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.distributed import _functional_collectives
 from torch.distributed.device_mesh import DeviceMesh
 
+from .signatures import mentions
+
 if TYPE_CHECKING:
     from diffusers import ContextParallelConfig, ModelMixin
     from diffusers.models.attention_processor import AttentionProcessor
@@ -98,6 +100,12 @@ def ulysses_attention(
 def arrived(tensor: Tensor) -> Tensor:
     """Wait for the last gather of context parallelism, which returns before its data has come."""
     return tensor.wait() if isinstance(tensor, _functional_collectives.AsyncCollectiveTensor) else tensor
+
+
+def can_tile(vae: "ModelMixin") -> bool:
+    """Say whether a VAE's tiling works. In diffusers 0.35 it overlooks the patches of Wan 2.2's."""
+    has_patches = hasattr(vae, "clear_cache") and vae.config.get("patch_size")
+    return not has_patches or mentions(type(vae).tiled_decode, "unpatchify")
 
 
 def single_file_config(path: str) -> str:

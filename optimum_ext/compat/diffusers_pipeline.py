@@ -38,5 +38,10 @@ def is_guided(call: FrameType) -> bool:
     return bool(getattr(variables["self"], "do_classifier_free_guidance", False))
 
 
+def returns_on_host(call: FrameType) -> bool:
+    """Whether the call's result is to be arrays or images, and not a tensor."""
+    return call.f_locals.get("output_type") in ("np", "pil")
+
+
 def execution_device(pipe: "DiffusionPipeline") -> torch.device:
     return pipe._execution_device

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
-from .. import backends
 from ..forward_context import precomputed_for
 from ..layers.attention import attend, split_heads
 from ..patches.record import stock
@@ -53,16 +52,6 @@ def rotary_tables(self: "WanRotaryPosEmbed", hidden_states: Tensor) -> tuple[Ten
     return precomputed_for(self) or stock(self, "forward")(hidden_states)
 
 
-def frames(self: nn.Module, x: Tensor, *args: object, **kwargs: object) -> Tensor:
-    """Run half of the VAE on some frames, and launch that work. A lazy device would otherwise queue the whole video.
-
-    It cannot run in a graph, since it keeps its cache in a Python list.
-    """
-    result = stock(self, "forward")(x, *args, **kwargs)
-    backends.of(x.device).graphs.mark_step()
-    return result
-
-
 class Wan(Denoiser):
     batches_guidance = False
 
@@ -79,15 +68,11 @@ class Wan(Denoiser):
         return Plan(type(self.module.rope).forward(template, inputs["hidden_states"]))
 
 
-VIDEO_VAE = Rule(frames, attention=False)
-
 FAMILY = Family(
     names=("Wan 2.1", "Wan 2.2"),
     rules={
         "WanAttention": attention_processors.RULE,
         "WanRotaryPosEmbed": Rule(rotary_tables, attention=False),
-        "WanEncoder3d": VIDEO_VAE,
-        "WanDecoder3d": VIDEO_VAE,
     },
     processors={"WanAttnProcessor": attention},
     shards={"WanTransformerBlock": (attention_shard("attn1"), attention_shard("attn2"), feed_forward_shard("ffn"))},

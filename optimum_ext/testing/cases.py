@@ -22,6 +22,7 @@ class Job(enum.Enum):
     GENERATE = enum.auto()
     EMBED = enum.auto()  # runs a dual encoder's towers
     DENOISE = enum.auto()  # runs it in one piece, as it does a pipeline's text encoders too
+    AUTOENCODE = enum.auto()  # runs a causal VAE's halves on chunks of frames
 
 
 @dataclass(frozen=True)
@@ -183,6 +184,12 @@ def _denoiser(name: str, build: Callable[[], PreTrainedModel], make_inputs: Call
     return Case((name,), Job.DENOISE, build, lambda model: make_inputs())
 
 
+def _video_vae(family: str) -> Case:
+    classes = (f"{family}Encoder3d", f"{family}Decoder3d")
+    build = partial(samples.video_vae, family)
+    return Case(classes, Job.AUTOENCODE, build, lambda model: {"sample": torch.randn(1, 3, 5, 4, 6)})
+
+
 _QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
 
 CASES = {
@@ -233,6 +240,8 @@ CASES = {
     "controlnet": _denoiser("ControlNetModel", lambda: samples.controlnet(samples.unet()), _controlnet_inputs),
     "vae_encoder": _denoiser("Encoder", lambda: samples.vae().encoder, lambda: {"sample": torch.randn(1, 3, 8, 12)}),
     "vae_decoder": _denoiser("Decoder", lambda: samples.vae().decoder, lambda: {"sample": torch.randn(1, 4, 4, 6)}),
+    "wan_vae": _video_vae("Wan"),
+    "qwen_image_vae": _video_vae("QwenImage"),
     "sana": _denoiser("SanaTransformer2DModel", samples.sana, sana_inputs),
     "flux": _denoiser("FluxTransformer2DModel", samples.flux, flux_inputs),
     "sd3": _denoiser("SD3Transformer2DModel", samples.sd3, sd3_inputs),

@@ -40,11 +40,12 @@ def warnings_of_loading(model, folder):
     return [str(warning.message) for warning in caught if "optimum_ext:" in str(warning.message)]
 
 
-def assert_runs_as_stock_and_builds_nothing(run, fast, stock):
+def assert_runs_as_stock_and_builds_nothing(run, fast, stock, apart_from=0):
     before = optimum_ext.report(fast)
     assert error(run(fast), run(stock)) < 1e-4
     after = optimum_ext.report(fast)
-    assert after.graphs_built == before.graphs_built and after.replays > before.replays and not after.slow_calls
+    assert after.graphs_built == before.graphs_built + apart_from
+    assert after.replays > before.replays and not after.slow_calls
 
 
 @pytest.mark.parametrize("stored", FOLDERS)
@@ -55,7 +56,8 @@ def test_a_released_folder_is_rebuilt_with_one_warning_and_then_saves_as_today(s
     fast = made.optimized_for(target, stock)
     (message,) = warnings_of_loading(fast, folder)
     assert "optimum-ext version was 0.1.0" in message and "first use" not in message
-    assert_runs_as_stock_and_builds_nothing(run, fast, stock)
+    vae_graphs = 1 if stored.name == "qwen_image" else 0  # its VAE had none to save
+    assert_runs_as_stock_and_builds_nothing(run, fast, stock, apart_from=vae_graphs)
 
     optimum_ext.save_graphs(fast, folder)
     assert json.loads((folder / "manifest.json").read_text())["format_version"] == 3

@@ -12,6 +12,7 @@ from .diffusion import (
     stable_diffusion,
     unet,
     vae,
+    video_vae,
     wan,
     z_image,
 )
@@ -85,6 +86,7 @@ __all__ = [
     "tokenizer",
     "unet",
     "vae",
+    "video_vae",
     "vlm",
     "vlm_inputs",
     "wan",

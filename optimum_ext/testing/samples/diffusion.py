@@ -32,6 +32,14 @@ def vae() -> D.ModelMixin:
     return randomized(D.AutoencoderKL(block_out_channels=(8, 16), norm_num_groups=4, sample_size=16, **blocks))
 
 
+def video_vae(family: str = "Wan", **changes: object) -> D.ModelMixin:
+    """Build the causal VAE of "Wan" or "QwenImage", with two levels."""
+    settings = {"base_dim": 4, "z_dim": 4, "num_res_blocks": 1, "dim_mult": [1, 2], "temperal_downsample": [True]}
+    model = randomized(getattr(D, f"AutoencoderKL{family}")(**(settings | changes)))
+    model.spatial_compression_ratio = 2 ** len(model.temperal_downsample) * (model.config.get("patch_size") or 1)
+    return model
+
+
 def sana(**changes: object) -> D.ModelMixin:
     settings = {
         "in_channels": 4,
