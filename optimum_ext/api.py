@@ -10,8 +10,7 @@ import torch
 from torch import nn
 
 from . import backends, models, patches, quantization, self_check
-from .compat import accepts
-from .diffusion import autoencoder, network, pipeline
+from .diffusion import autoencoder, network, pipeline, supported
 from .embedding import towers
 from .errors import OptimumExtError, warn
 from .generation import generate, many
@@ -26,7 +25,7 @@ from .quantization import checkpoints
 from .reporting import Report, describe, fallback_reason
 from .runtime import base as runtimes
 from .runtime.saved_graphs import save_and_load
-from .runtime.stock_calls import forward_from_host
+from .runtime.stock_calls import forward_from_host, takes_timesteps
 
 T = TypeVar("T")
 _TESTED_RELEASES = "docs/versions.md lists the releases that work."
@@ -117,8 +116,7 @@ def optimize(
     )
     device = backends.choose(device)
     backend = backends.of(device)
-    dtype = backend.tuning.default_dtype if dtype is None else dtype
-    if dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
+    if dtype not in (None, torch.float32, torch.bfloat16, torch.float16, torch.float64):
         raise OptimumExtError(f"dtype must be torch.float32, torch.bfloat16 or torch.float16, not {dtype!r}.")
     mode = backend.graphs.resolve_mode(graphs)
     if mode == "off":
@@ -129,10 +127,17 @@ def optimize(
         backend.graphs.check_collectives(mode)
     components = patches.components(unwrapped).values()
     _check_reversible(unwrapped, "optimize")
+    is_pipeline = not isinstance(unwrapped, nn.Module)
+    family = supported.family_of(unwrapped) if is_pipeline else None
+    replaces_layers = ranks > 1 or context_parallel_size > 1 or config is not None
     if any(type(module).__module__.startswith("optimum.habana") for _, module in patches.named_modules(unwrapped)):
         raise OptimumExtError("This model is optimum-habana's. Drop adapt_transformers_to_gaudi(), or only call patch.")
+    if is_pipeline and not family and not replaces_layers:
+        _only_move(unwrapped, device, dtype)
+        return target
+    dtype = dtype or backend.tuning.default_dtype
     self_check.run(unwrapped)
-    if ranks > 1 or context_parallel_size > 1 or config:
+    if replaces_layers:
         _check_layers_recognised(unwrapped)
     checkpoints.check(unwrapped, config is not None, ranks)
     with backend.graphs.lock:
@@ -147,7 +152,6 @@ def optimize(
         patches.patch(unwrapped, dataclasses.replace(earlier_options, **patch_options), models.RULES)
         if ranks > 1:
             shard.apply(unwrapped, device, dtype)
-        family = pipeline.family_of(unwrapped)
         for name, model in patches.components(unwrapped).items():
             add_cache_writers(model)
             checkpoints.fit(model, device)
@@ -159,7 +163,6 @@ def optimize(
         if ranks_an_image > 1:
             world.join(device)
             world.share_random_state(ranks_an_image)
-        is_pipeline = not isinstance(unwrapped, nn.Module)
         denoisers = patches.main_models(unwrapped).values()
         denoiser_options = dataclasses.replace(
             options, context_ranks=context_parallel_size, distributed_cfg=distributed_cfg
@@ -170,9 +173,11 @@ def optimize(
             if context_parallel_size > 1 and model in denoisers:
                 context_parallel.split(model, context_parallel_size, device)
             _install_runtimes(model, denoiser_options if model in denoisers else options, is_pipeline)
-        if is_pipeline:
+        if family:
             pipeline.install(unwrapped)
         backend.graphs.mark_step()
+    if is_pipeline and not family:
+        warn(f"{type(unwrapped).__name__} is not a supported pipeline, so only its networks are optimized.")
     _warn_of_unrecognised(unwrapped)
     _warn_of_foreign_formats(unwrapped, dtype, asked_dtype)
     if not any(map(runtimes.is_left_to_stock, denoisers)) and (reason := fallback_reason(unwrapped)):
@@ -240,6 +245,17 @@ def _unwrapped(target: T) -> T:
     return target.get_base_model() if hasattr(target, "get_base_model") else target
 
 
+def _only_move(pipe: Target, device: torch.device, dtype: torch.dtype | None) -> None:
+    """Do what an unsupported pipeline's `to` would, and warn that that is all."""
+    with backends.lock(device):
+        for model in patches.components(pipe).values():
+            if dtype is None:
+                model.to(device)
+            else:
+                move(model, device, dtype)
+    warn(f"{type(pipe).__name__} will not take the fast path: {supported.left_to_stock(pipe)}.")
+
+
 def _check_reversible(target: Target, action: str) -> None:
     """Refuse a model whose layers sharding or quantizing has replaced for good."""
     for _, module in patches.named_modules(target):
@@ -280,7 +296,7 @@ def _ranks_an_image(target: Target, tensor_parallel: bool, distributed_cfg: bool
     ranks_an_image = process_groups.size(distributed_cfg, context_parallel_size)
     if ranks_an_image > 1 and tensor_parallel:
         raise OptimumExtError("tensor_parallel takes all ranks, so not with distributed_cfg or context_parallel_size.")
-    if distributed_cfg and pipeline.family_of(target) is None:
+    if distributed_cfg and supported.family_of(target) is None:
         raise OptimumExtError(
             f"distributed_cfg needs a stock pipeline of a supported family, not {type(target).__name__}."
         )
@@ -307,5 +323,5 @@ def _install_runtimes(model: nn.Module, options: RunOptions, in_pipeline: bool) 
     parts = network.networks(model)
     for part in parts:
         network.install(part, options)
-    if not parts and accepts(model.forward, "timestep"):  # an unknown network gets its timesteps from the host too
+    if not parts and takes_timesteps(model):  # an unknown network gets them from the host too
         record.override(model, "forward", forward_from_host)

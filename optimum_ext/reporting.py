@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, fields
 from torch import nn
 
 from . import backends, models, patches, quantization
+from .diffusion import supported
+from .diffusion.network import NetworkRuntime
 from .generation.shared_engine import GenerationRuntime
 from .parallel import world
 from .patches.sharding import SHARDING
@@ -46,12 +48,14 @@ class Report:
     narrow_weight_bytes: int = 0  # of the 16-bit copies that those read
     checkpoint: str | None = None  # for a quantized one: its format, and what became of its layers
     unpacking_bytes: int = 0  # that its unpacked layers take beyond their size in the files, before any sharding
+    skipped_steps: int = 0  # by a step cache; each guidance pass counts
 
     def __str__(self) -> str:
         names = [entry.name for entry in fields(self) if entry.name != "obstacle"]
         names = [name for name in names if self.draft_tokens or "draft" not in name]
         names = [name for name in names if self.native_kernels or not name.startswith(("native", "narrow"))]
         names = [name for name in names if self.checkpoint or name not in ("checkpoint", "unpacking_bytes")]
+        names = [name for name in names if self.skipped_steps or name != "skipped_steps"]
         lines = [f"{name.replace('_', ' ') + ':':<15} {_summary(getattr(self, name))}" for name in names]
         return "\n".join([self._verdict(), *lines])
 
@@ -86,6 +90,8 @@ def _fallback_reason(target: patches.Target, main: nn.Module) -> str | None:
     is_dual_encoder = runtimes and not hasattr(main, "generate")
     if Runtime.is_attached(main) or is_dual_encoder:
         return next(filter(None, (runtime.fallback_reason() for runtime in runtimes)), None)
+    if main is not target and supported.family_of(target) is None:
+        return supported.left_to_stock(target)
     if not any(IS_OPTIMIZED.get(module) for _, module in patches.named_modules(target)):
         return "it has not been through optimize"
     part = f"{type(main).__name__}" if main is target else f"its denoiser, {type(main).__name__},"
@@ -157,6 +163,8 @@ def _add_counts(report: Report, runtime: Runtime) -> None:
     report.evictions += graphs.evictions
     report.fast_calls += runtime.fast_calls
     report.slow_calls = dict(Counter(report.slow_calls) + runtime.slow_calls)
+    if isinstance(runtime, NetworkRuntime):
+        report.skipped_steps += runtime.skipped_steps
     if isinstance(runtime, GenerationRuntime):
         vars(report).update(vars(runtime.counts))
         if report.draft_tokens:

@@ -43,7 +43,7 @@ def run(target: "patches.Target | None", layers_only: bool = False) -> None:
     """Check the families in a model or pipeline, or with None all of them. Each is checked once in a process."""
     if os.environ.get(SWITCH) == "0":
         return
-    cases = list(CASES.values())
+    cases = [case for case in CASES.values() if case.is_installed]
     if target is not None:
         classes = {origin(module) for _, module in patches.named_modules(target)}
         cases = [case for case in cases if classes.intersection(case.classes)]

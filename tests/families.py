@@ -52,7 +52,7 @@ def vlm_case(model, prompts=samples.vlm_inputs):
 
 
 def denoiser_case(model, make_inputs, **more):
-    return model, {**make_inputs(), **more}, lambda out: out.sample.cpu()
+    return model, {**make_inputs(), **more}, lambda out: torch.stack(list(out.sample)).cpu()
 
 
 @dataclass(frozen=True)
@@ -138,6 +138,8 @@ FAMILIES = {
     "unet": denoiser(samples.unet, unet_inputs, ("sd", "sdxl")),
     "sana": denoiser(samples.sana, cases.sana_inputs, ("sana",)),
     "flux": denoiser(samples.flux, cases.flux_inputs, ("flux",)),
+    "flux2": denoiser(samples.flux2, cases.flux2_inputs, ()),
+    "z_image": denoiser(samples.z_image, cases.z_image_inputs, ("z_image",)),
     "sd3": denoiser(samples.sd3, cases.sd3_inputs, ("sd3",)),
     "qwen_image": denoiser(samples.qwen_image, cases.qwen_image_inputs, ("qwen_image",)),
     "wan": denoiser(samples.wan, cases.wan_inputs, ("wan", "wan_two_experts", "wan_5b")),
@@ -147,7 +149,9 @@ FAMILIES = {
 def is_installed(name):
     if vlms.OLD and name in ("mixtral", "qwen3_moe", "qwen3_vl_moe"):  # which lays their experts out in other ways
         return False
-    return FAMILIES[name].kind == "denoiser" or name.replace("gemma4_moe", "gemma4") in transformers.CONFIG_MAPPING
+    if FAMILIES[name].kind == "denoiser":
+        return cases.CASES[name].is_installed
+    return name.replace("gemma4_moe", "gemma4") in transformers.CONFIG_MAPPING
 
 
 ABSENT = [name for name in FAMILIES if not is_installed(name)]

@@ -134,10 +134,15 @@ def draw(pipe, seed=0, **options):
         defaults = {"height": 16, "width": 16, "max_sequence_length": 12, **defaults}
     if "QwenImage" in type(pipe).__name__:
         defaults |= {"height": 16, "width": 16, "negative_prompt": options.get("prompt", "a cat")[::-1][:2]}
+    if "ZImage" in type(pipe).__name__:
+        defaults |= {"height": 16, "width": 16}
     if "Wan" in type(pipe).__name__:
         defaults |= {"height": 32, "width": 32, "num_frames": 5}
+    options = {**defaults, "generator": torch.Generator().manual_seed(seed), **options}
+    options["prompt"] = copy.copy(options["prompt"])  # Z-Image writes its template into a list
     pipe.set_progress_bar_config(disable=True)
-    return torch.as_tensor(pipe(**{**defaults, "generator": torch.Generator().manual_seed(seed), **options})[0]).cpu()
+    torch.manual_seed(seed)  # some ControlNet pipelines encode their image without the generator
+    return torch.as_tensor(pipe(**options)[0]).cpu()
 
 
 def assert_draws_as_stock(fast, stock, **options):

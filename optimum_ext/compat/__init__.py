@@ -3,7 +3,7 @@
 What differs for a single family of models is in that family's file.
 """
 
-from . import diffusers, torch, transformers
+from . import diffusers, diffusers_caches, torch, transformers
 from .signatures import accepts, defining_module, mentions
 
-__all__ = ["accepts", "defining_module", "diffusers", "mentions", "torch", "transformers"]
+__all__ = ["accepts", "defining_module", "diffusers", "diffusers_caches", "mentions", "torch", "transformers"]

@@ -1,7 +1,8 @@
 """Every use of diffusers' private names. diffusers is imported late, since a language model never needs it."""
 
+import contextlib
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed import _functional_collectives
 from torch.distributed.device_mesh import DeviceMesh
 
+from . import diffusers_caches
 from .signatures import mentions
 
 if TYPE_CHECKING:
@@ -32,10 +34,13 @@ def innermost_forward(module: object) -> tuple[dict[str, Any], str] | None:
     return vars(references[0]), key
 
 
-def stateful_hook(module: nn.Module) -> str | None:
-    """Name one of a module's diffusers hooks that a graph could not replay, if it has any."""
+def stateful_hook(module: nn.Module, step_caches: Collection[str] = ()) -> str | None:
+    """Name one of a module's diffusers hooks that a graph could not replay, other than those of `step_caches`."""
     hooks = getattr(vars(module).get("_diffusers_hook"), "hooks", {})
-    return next((name for name, hook in hooks.items() if type(hook).__module__ != _SPLITS_SEQUENCE), None)
+    for name, hook in hooks.items():
+        if type(hook).__module__ != _SPLITS_SEQUENCE and diffusers_caches.kind_of(hook) not in step_caches:
+            return name
+    return None
 
 
 def skips_by_values(module: nn.Module) -> bool:
@@ -76,6 +81,11 @@ def split_sequence(model: "ModelMixin", mesh: DeviceMesh, device: torch.device) 
     importlib.import_module(_SPLITS_SEQUENCE).apply_context_parallel(model, ulysses, model._cp_plan)
 
 
+def context_group(config: "ContextParallelConfig") -> torch.distributed.ProcessGroup:
+    """Return the group of the ranks that share one sequence."""
+    return config._flattened_mesh.get_group()
+
+
 def share_parallel_config(model: nn.Module, processor: "AttentionProcessor") -> None:
     processor._parallel_config = model._parallel_config
 
@@ -106,6 +116,21 @@ def can_tile(vae: "ModelMixin") -> bool:
     """Say whether a VAE's tiling works. In diffusers 0.35 it overlooks the patches of Wan 2.2's."""
     has_patches = hasattr(vae, "clear_cache") and vae.config.get("patch_size")
     return not has_patches or mentions(type(vae).tiled_decode, "unpatchify")
+
+
+@contextlib.contextmanager
+def lora_scaled(model: nn.Module, scale: float) -> Iterator[None]:
+    """Scale a model's LoRAs as its own `forward` would, for work that is done outside that."""
+    if scale == 1:
+        yield
+        return
+    from diffusers.utils import scale_lora_layers, unscale_lora_layers
+
+    scale_lora_layers(model, scale)
+    try:
+        yield
+    finally:
+        unscale_lora_layers(model, scale)
 
 
 def single_file_config(path: str) -> str:

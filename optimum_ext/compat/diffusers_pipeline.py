@@ -26,6 +26,15 @@ def is_on_this_stack(call: FrameType) -> bool:
     return any(frame is call for frame, _ in traceback.walk_stack(None))
 
 
+def running_pipeline() -> "DiffusionPipeline | None":
+    """Return the innermost pipeline with a method on the current stack."""
+    from diffusers import DiffusionPipeline
+
+    methods = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_varnames[:1] == ("self",))
+    owners = (frame.f_locals.get("self") for frame in methods)
+    return next((owner for owner in owners if isinstance(owner, DiffusionPipeline)), None)
+
+
 def callbacks(call: FrameType) -> list[Callable[..., object]]:
     return [callback for name in CALLBACK_LOCALS if (callback := call.f_locals.get(name)) is not None]
 

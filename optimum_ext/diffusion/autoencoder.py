@@ -127,7 +127,7 @@ def _is_video(*arguments: object) -> bool:
 def _takes_frames_on_host(caller: FrameType, vae: "ModelMixin") -> bool:
     """Whether a pipeline is decoding its result, only to make arrays or images of it."""
     call = NetworkRuntime.of(vae.decoder).call
-    return bool(call and call.is_supported and call.frame is caller and diffusers_pipeline.returns_on_host(caller))
+    return bool(call and call.frame is caller and diffusers_pipeline.returns_on_host(caller))
 
 
 @releases_locks

@@ -51,11 +51,11 @@ class FrameCacheRuntime(NetworkRuntime):
         else:
             super().warm_up(shape)
 
-    def _in_graph(self, given: Keywords, in_pipeline: bool) -> object:
+    def _in_graph(self, given: Keywords, in_pipeline: bool, warming_up: bool = False) -> object:
         captures = self.graphs.mode == "capture" and not self.graphs.fallback_reason
         if captures and self._is_reserved and given.get("feat_cache") is not None:
             return self._run_in_place(given)
-        return super()._in_graph(given, in_pipeline)
+        return super()._in_graph(given, in_pipeline, warming_up)
 
     def _run_in_place(self, given: Keywords) -> Tensor:
         cache = given["feat_cache"]

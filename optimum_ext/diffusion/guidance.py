@@ -1,6 +1,7 @@
 """The two guidance passes on two ranks, with one exchange a step."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,8 @@ from ..graphs import trees
 from ..parallel.process_groups import GuidancePair
 from ..runtime.stock_calls import Keywords
 
-Denoise = Callable[[Keywords], object]
+Denoise = Callable[[Keywords], Any]
+_LATENTS = ("sample", "hidden_states", "x")  # as denoisers name them
 
 
 class DistributedGuidance:
@@ -18,15 +20,31 @@ class DistributedGuidance:
         self.first_result: object = None  # what the first of two calls returned
         self._last_seen: tuple[torch.Size, trees.Structure] | None = None  # the latents' shape, and their result's
 
-    def in_one_batch(self, denoise: Denoise, inputs: Keywords, rows: int) -> object:
+    def in_one_batch(self, denoise: Denoise, inputs: Keywords) -> object:
         """Give each rank half of the rows."""
+        latents = next(inputs[name] for name in _LATENTS if name in inputs)
+        rows = len(latents)
+        if rows % 2:
+            return denoise(inputs)
 
         def own_half(tensor: Tensor) -> Tensor:
             is_batched = tensor.ndim > 0 and len(tensor) == rows
             return tensor.chunk(2)[self.pair.index] if is_batched else tensor
 
-        (half,), structure = trees.flatten(denoise(trees.map_tensors(own_half, inputs)))
-        return structure.unflatten([self.pair.exchange(half).flatten(0, 1)])
+        if isinstance(latents, Tensor):
+            (half,), structure = trees.flatten(denoise(trees.map_tensors(own_half, inputs)))
+            return structure.unflatten([self.pair.exchange(half).flatten(0, 1)])
+        # Z-Image takes and returns lists, with a tensor for each row.
+        own_rows = slice(self.pair.index * rows // 2, (self.pair.index + 1) * rows // 2)
+        lists = {name: value[own_rows] for name, value in inputs.items() if isinstance(value, list)}
+        result = denoise(trees.map_tensors(own_half, inputs) | lists)
+        result[0][:] = self.pair.exchange(torch.stack(result[0])).flatten(0, 1).unbind()
+        return result
+
+    def from_first_rank(self, result: object) -> object:
+        """Give both ranks the first one's result."""
+        tensors, structure = trees.flatten(result)
+        return structure.unflatten(self.pair.exchange(tensor)[0] for tensor in tensors)
 
     def in_two_calls(self, denoise: Denoise, inputs: Keywords, device: torch.device) -> object:
         """Have each rank skip one call. A pipeline reads the first result after the second call, which fills it in."""

@@ -1,55 +1,48 @@
 """Hooks at the two ends of a pipeline call. `__call__` belongs to the class, but these methods bracket it."""
 
+import functools
 import sys
 from types import FrameType
 from typing import TYPE_CHECKING
 
 import torch
 
-from .. import backends, models, patches
+from .. import backends, patches
 from ..compat import diffusers_pipeline
 from ..graphs import trees
 from ..locks import releases_locks
-from ..models.base import PipelineSpec
 from ..models.base.denoiser import ENCODING_PROMPT
 from ..patches import provenance, record
 from ..runtime.stock_calls import as_keywords
 from . import schedulers
 from .network import NetworkRuntime, networks
 from .pipeline_call import PipelineCall
+from .supported import family_of
 
 if TYPE_CHECKING:
     from diffusers import DiffusionPipeline
 
 
 def install(pipe: "DiffusionPipeline") -> None:
-    if hasattr(pipe, "check_inputs"):
-        record.override(pipe, "check_inputs", _begin_call)
-        record.override(pipe, "maybe_free_model_hooks", _end_call)
-    if (family := family_of(pipe)) and family.cuts_prompts:
-        record.override(pipe, "encode_prompt", _encode_prompt_on_host)
-    _keep_scheduler_on_host(pipe)
+    """Hook a pipeline of a supported family."""
+    first = "check_inputs" if hasattr(pipe, "check_inputs") else "prepare_latents"
+    record.override(pipe, first, functools.partial(_begin_call, first))
+    record.override(pipe, "encode_prompt", _encode_prompt)
+    record.override(pipe, "maybe_free_model_hooks", _end_call)
+    schedulers.keep_on_host(pipe.scheduler)
 
 
-def family_of(pipe: patches.Target) -> PipelineSpec | None:
-    """Return what is known of a stock pipeline. Nothing is known of a user's subclass."""
-    if not type(pipe).__module__.startswith("diffusers."):
-        return None
-    name = models.pipeline_family(type(pipe).__name__)
-    return models.PIPELINES[name] if name else None
-
-
-def _begin_call(pipe: "DiffusionPipeline", *args: object, **kwargs: object) -> object:
-    _keep_scheduler_on_host(pipe)  # it may have been swapped
+def _begin_call(method: str, pipe: "DiffusionPipeline", *args: object, **kwargs: object) -> object:
+    schedulers.keep_on_host(pipe.scheduler)  # it may have been swapped
     _tell_networks(pipe, _pipeline_call(pipe, caller=sys._getframe(1)))
-    return record.stock(pipe, "check_inputs")(*args, **kwargs)
+    return record.stock(pipe, method)(*args, **kwargs)
 
 
 def _pipeline_call(pipe: "DiffusionPipeline", caller: FrameType) -> PipelineCall | None:
     if not diffusers_pipeline.is_call_of(caller, pipe):
         return None
     has_callback = not all(map(provenance.is_ours, diffusers_pipeline.callbacks(caller)))
-    return PipelineCall(caller, is_supported=family_of(pipe) is not None, has_callback=has_callback)
+    return PipelineCall(caller, has_callback=has_callback)
 
 
 def _end_call(pipe: "DiffusionPipeline") -> None:
@@ -63,21 +56,24 @@ def _tell_networks(pipe: "DiffusionPipeline", call: PipelineCall | None) -> None
             NetworkRuntime.of(network).enter(call)
 
 
-def _keep_scheduler_on_host(pipe: "DiffusionPipeline") -> None:
-    if (scheduler := getattr(pipe, "scheduler", None)) is not None:
-        schedulers.keep_on_host(scheduler)
+def _encode_prompt(pipe: "DiffusionPipeline", *args: object, **kwargs: object) -> object:
+    """Tell the text encoder who calls it.
 
-
-def _encode_prompt_on_host(pipe: "DiffusionPipeline", *args: object, **kwargs: object) -> object:
-    """Run only the text encoder on the device, so that no op there meets a prompt's own length."""
+    A pipeline that cuts prompts to their length does that on the host, so that no op on the device meets the length.
+    """
     given = as_keywords(pipe, "encode_prompt", args, kwargs)
-    if pipe.text_encoder is None or not NetworkRuntime.is_attached(pipe.text_encoder):
+    family = family_of(pipe)
+    if not family or pipe.text_encoder is None or not NetworkRuntime.is_attached(pipe.text_encoder):
         return record.stock(pipe, "encode_prompt")(**given)
+    schedulers.keep_on_host(pipe.scheduler)  # Z-Image sets its timesteps before it prepares its latents
+    on_host = {"device": torch.device("cpu")} if family.cuts_prompts else {}
     token = ENCODING_PROMPT.set(True)
     try:
-        outputs = record.stock(pipe, "encode_prompt")(**{**given, "device": torch.device("cpu")})
+        outputs = record.stock(pipe, "encode_prompt")(**{**given, **on_host})
     finally:
         ENCODING_PROMPT.reset(token)
+    if not on_host:
+        return outputs
     device = torch.device(given.get("device") or diffusers_pipeline.execution_device(pipe))
     # The pipeline's own call leaves a mask on the host: diffusers 0.35 sums it.
     return _upload(outputs, device, floats_only=diffusers_pipeline.is_method_of(sys._getframe(1), pipe))

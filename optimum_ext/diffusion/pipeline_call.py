@@ -9,13 +9,7 @@ from ..compat import diffusers_pipeline
 @dataclass(frozen=True)
 class PipelineCall:
     frame: FrameType  # of the pipeline's `__call__`
-    is_supported: bool  # whether it is a stock pipeline of a supported family
-    has_callback: bool  # of the user's
-
-    @property
-    def runs_users_code(self) -> bool:
-        """Whether the models or the prompt's embeddings may be changed between two steps."""
-        return self.has_callback or not self.is_supported
+    has_callback: bool  # of the user's, which may change the models or the prompt's embeddings between two steps
 
     @property
     def is_running_here(self) -> bool:

@@ -6,10 +6,13 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from .. import backends
+from .. import backends, patches
+from ..compat import diffusers_pipeline
 from ..locks import releases_locks
 from ..patches import record
-from ..runtime.stock_calls import as_keywords
+from ..runtime.base import IS_OPTIMIZED
+from ..runtime.stock_calls import as_keywords, takes_timesteps
+from .supported import family_of
 
 if TYPE_CHECKING:
     from diffusers import SchedulerMixin
@@ -28,9 +31,18 @@ def keep_on_host(scheduler: "SchedulerMixin") -> None:
 
 def _set_timesteps(scheduler: "SchedulerMixin", *args: object, **kwargs: object) -> object:
     given = as_keywords(scheduler, "set_timesteps", args, kwargs)
-    if "device" in given:
+    if "device" in given and _caller_takes_host_timesteps():
         given["device"] = "cpu"
     return record.stock(scheduler, "set_timesteps")(**given)
+
+
+def _caller_takes_host_timesteps() -> bool:
+    """Pipelines share schedulers, so the caller may be an unsupported one, or have a network that is not optimized."""
+    pipe = diffusers_pipeline.running_pipeline()
+    if pipe is None:
+        return True
+    networks = filter(takes_timesteps, patches.components(pipe).values())
+    return family_of(pipe) is not None and all(map(IS_OPTIMIZED.get, networks))
 
 
 @releases_locks

@@ -19,6 +19,13 @@ if TYPE_CHECKING:
     from diffusers.models.transformers.transformer_flux import FluxAttention, FluxPosEmbed
 
 
+def rotated(q: Tensor, k: Tensor, tables: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Tensor]:
+    if tables is None:
+        return q, k
+    cos, sin = (table[:, ::2].to(q.device) for table in tables)  # each value is there twice
+    return attention_processors.rotate_pairs(q, cos, sin), attention_processors.rotate_pairs(k, cos, sin)
+
+
 def attention(
     self: "FluxAttention",
     hidden_states: Tensor,
@@ -31,9 +38,7 @@ def attention(
     q, k, v = attention_processors.image_heads(self, hidden_states)
     if encoder_hidden_states is not None:
         q, k, v = attention_processors.joined(attention_processors.text_heads(self, encoder_hidden_states), (q, k, v))
-    if image_rotary_emb is not None:
-        cos, sin = (table[:, ::2].to(q.device) for table in image_rotary_emb)  # each value is there twice
-        q, k = attention_processors.rotate_pairs(q, cos, sin), attention_processors.rotate_pairs(k, cos, sin)
+    q, k = rotated(q, k, image_rotary_emb)
     output = attention_processors.attend_to_all(self, q, k, v, attention_mask)
     if encoder_hidden_states is None:
         return output
@@ -50,6 +55,7 @@ def rotary_tables(self: "FluxPosEmbed", ids: Tensor) -> tuple[Tensor, ...]:
 
 class Flux(Denoiser):
     batches_guidance = False
+    step_caches = ("first_block", "mag")
 
     @property
     def rotary(self) -> nn.Module:

@@ -54,6 +54,7 @@ def rotary_tables(self: "WanRotaryPosEmbed", hidden_states: Tensor) -> tuple[Ten
 
 class Wan(Denoiser):
     batches_guidance = False
+    step_caches = ("first_block", "mag")
 
     @property
     def rotary(self) -> nn.Module:

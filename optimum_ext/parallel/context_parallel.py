@@ -1,12 +1,13 @@
 """Context parallelism: each rank holds a share of the tokens, and trades it for a share of the heads to attend."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 
 from .. import compat, models
 from ..errors import OptimumExtError
 from ..models.base import attention_processors
+from ..patches import provenance
 from . import world
 
 
@@ -34,12 +35,26 @@ def check_processors(model: nn.Module) -> None:
     """Tell each attention processor of the other ranks, or refuse it: alone, it would attend within its share."""
     if compat.diffusers.context_parallel(model):
         _check_known(model)
-        if any(map(compat.diffusers.skips_by_values, model.modules())):
-            raise OptimumExtError(
-                "Under context parallelism, this step cache would skip other blocks on each rank. Disable it."
-            )
+        if any(map(provenance.foreign_diffusers_hook, model.modules())):
+            check_stock_caches(model)
         for layer in _attentions(model).values():
             compat.diffusers.share_parallel_config(model, layer.processor)
+
+
+def check_stock_caches(model: nn.Module) -> None:
+    """Refuse to let diffusers' own hooks choose what to skip by one rank's tokens."""
+    if compat.diffusers.context_parallel(model) and any(map(compat.diffusers.skips_by_values, model.modules())):
+        raise OptimumExtError(
+            "Under context parallelism, this step cache would skip other blocks on each rank. Disable it."
+        )
+
+
+def summed(model: nn.Module, values: Tensor) -> Tensor:
+    """Add up the values of the ranks that share the model's tokens, if any do."""
+    if config := compat.diffusers.context_parallel(model):
+        values = values.to(torch.float32, copy=True)
+        torch.distributed.all_reduce(values, group=compat.diffusers.context_group(config))
+    return values
 
 
 def _attentions(model: nn.Module) -> dict[str, nn.Module]:

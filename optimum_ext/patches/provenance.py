@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from torch import nn
 
 from .. import compat
+from ..attached import Attached
 from . import record
 
 _MODEL_LIBRARIES = ("transformers.", "diffusers.", "optimum.habana.")
@@ -24,6 +25,7 @@ _KNOWN_CODE = (
 )
 # These hooks are ours, or only name or collect. Any other may change a result or look at one.
 _KNOWN_HOOKS = ("optimum_ext.", "transformers.utils.output_capturing", "habana_frameworks.")
+STEP_CACHES = Attached[tuple[str, ...]]("step_caches")  # on a block: those whose hooks its runtime stands in for
 _ENTRY_POINTS = ("forward", "generate", "prepare_inputs_for_generation", "get_image_features")
 
 
@@ -64,7 +66,12 @@ def foreign_method(cls: type) -> str | None:
     for name, method in zip(_ENTRY_POINTS, entry_points(cls), strict=True):
         if method is not None and is_foreign(method):
             return name
-    known = [base for base in cls.__mro__ if base.__module__.startswith((*_KNOWN_CODE, *_MODEL_LIBRARIES))]
+    return overridden_method(cls)
+
+
+def overridden_method(cls: type) -> str | None:
+    """Name a method of a library's class that this subclass of it overrides."""
+    known = [base for base in cls.__mro__ if base.__module__.startswith((*_KNOWN_CODE, *_MODEL_LIBRARIES))] or [object]
     for base in cls.__mro__[: cls.__mro__.index(known[0])]:
         for name, value in vars(base).items():
             if inspect.isfunction(value) and name not in ("__init__", "_init_weights") and hasattr(known[0], name):
@@ -101,6 +108,10 @@ def foreign_code(module: nn.Module, outermost: tuple[str, ...] = ()) -> str | No
         return f"has had its {name} replaced"
     if has_foreign_hook([module._forward_hooks, module._forward_pre_hooks]):
         return "has a forward hook"
-    if name := compat.diffusers.stateful_hook(module):
+    if name := foreign_diffusers_hook(module):
         return f"has diffusers' hook {name}"
     return None
+
+
+def foreign_diffusers_hook(module: nn.Module) -> str | None:
+    return compat.diffusers.stateful_hook(module, STEP_CACHES.get(module) or ())

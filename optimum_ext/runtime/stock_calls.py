@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from .. import backends
+from ..compat import accepts
 from ..compat.torch import pytree
 from ..graphs import trees
 from ..locks import releases_locks
@@ -36,6 +37,10 @@ def moved_keywords(given: Keywords, device: torch.device) -> Keywords:
         return value if is_unchanged else copy
 
     return {name: moved(value) for name, value in given.items()}
+
+
+def takes_timesteps(model: nn.Module) -> bool:
+    return accepts(model.forward, "timestep") or accepts(model.forward, "t")
 
 
 def forward_from_host(model: nn.Module, *args: object, **kwargs: object) -> object:

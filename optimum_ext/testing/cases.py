@@ -2,9 +2,10 @@
 
 import enum
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
+import diffusers
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -14,6 +15,7 @@ from . import samples
 from .samples import IMAGE_END, IMAGE_START, IMAGE_TOKEN, TILE, experts, ocr
 
 TEXT_MASK = [[1, 1, 1, 0, 0], [1, 1, 1, 1, 1]]
+MakeInputs = Callable[[], Mapping[str, object]]
 
 
 class Job(enum.Enum):
@@ -31,6 +33,7 @@ class Case:
     job: Job
     build: Callable[[], PreTrainedModel]
     make_inputs: Callable[[PreTrainedModel], Mapping[str, object]]  # takes the model
+    is_installed: bool = True
 
 
 def _prompt(*image: int) -> dict[str, Tensor]:
@@ -98,6 +101,14 @@ def _prompt_encoder_inputs(model: PreTrainedModel) -> dict[str, Tensor | bool]:
     return {**_prompt(), "output_hidden_states": True}
 
 
+def _padded_encoder_inputs(model: PreTrainedModel) -> dict[str, Tensor | bool]:
+    return {**_text_inputs(model), "output_hidden_states": True}
+
+
+def _image_prompt_encoder_inputs(model: PreTrainedModel) -> dict[str, Tensor | bool]:
+    return {**_qwen_vl_inputs(model), "output_hidden_states": True}
+
+
 def unet_inputs() -> dict[str, Tensor]:
     return {
         "sample": torch.randn(2, 4, 10, 6),
@@ -127,6 +138,25 @@ def flux_inputs() -> dict[str, Tensor]:
         "timestep": torch.tensor([0.25, 0.5]),
         "img_ids": torch.arange(18.0).view(6, 3),
         "txt_ids": torch.zeros(5, 3),
+    }
+
+
+def flux2_inputs() -> dict[str, Tensor]:
+    return {
+        "hidden_states": torch.randn(2, 6, 16),
+        "encoder_hidden_states": torch.randn(2, 5, 3 * 48),
+        "timestep": torch.tensor([0.25, 0.5]),
+        "guidance": torch.tensor([0.004, 0.002]),
+        "img_ids": torch.arange(24).view(1, 6, 4).repeat(2, 1, 1),
+        "txt_ids": torch.arange(20).view(1, 5, 4).repeat(2, 1, 1),
+    }
+
+
+def z_image_inputs() -> dict[str, object]:
+    return {
+        "x": list(torch.randn(2, 4, 1, 4, 6)),
+        "t": torch.tensor([0.25, 0.5]),
+        "cap_feats": [torch.randn(5, 48), torch.randn(40, 48)],
     }
 
 
@@ -180,7 +210,7 @@ def _qwen_vl(name: str, family: str) -> Case:
     return Case((f"{name}Model", f"{name}TextModel"), Job.GENERATE, partial(samples.qwen_vl, family), _qwen_vl_inputs)
 
 
-def _denoiser(name: str, build: Callable[[], PreTrainedModel], make_inputs: Callable[[], Mapping[str, object]]) -> Case:
+def _denoiser(name: str, build: Callable[[], PreTrainedModel], make_inputs: MakeInputs) -> Case:
     return Case((name,), Job.DENOISE, build, lambda model: make_inputs())
 
 
@@ -188,6 +218,11 @@ def _video_vae(family: str) -> Case:
     classes = (f"{family}Encoder3d", f"{family}Decoder3d")
     build = partial(samples.video_vae, family)
     return Case(classes, Job.AUTOENCODE, build, lambda model: {"sample": torch.randn(1, 3, 5, 4, 6)})
+
+
+def _newer_denoiser(name: str, build: Callable[[], PreTrainedModel], make_inputs: MakeInputs) -> Case:
+    """Describe one that the oldest diffusers lacks. `dir` tells without importing it."""
+    return replace(_denoiser(name, build, make_inputs), is_installed=name in dir(diffusers))
 
 
 _QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
@@ -234,8 +269,11 @@ CASES = {
         ("Qwen2_5_VLForConditionalGeneration",),
         Job.DENOISE,
         partial(samples.qwen_vl, "qwen2_5_vl"),
-        _prompt_encoder_inputs,
+        _image_prompt_encoder_inputs,
     ),
+    "klein_text": Case(("Qwen3ForCausalLM",), Job.DENOISE, partial(samples.decoder, "qwen3"), _padded_encoder_inputs),
+    "flux2_text": Case(("Mistral3ForConditionalGeneration",), Job.DENOISE, samples.mistral3, _padded_encoder_inputs),
+    "z_image_text": Case(("Qwen3Model",), Job.DENOISE, lambda: samples.decoder("qwen3").model, _prompt_encoder_inputs),
     "unet": _denoiser("UNet2DConditionModel", samples.unet, unet_inputs),
     "controlnet": _denoiser("ControlNetModel", lambda: samples.controlnet(samples.unet()), _controlnet_inputs),
     "vae_encoder": _denoiser("Encoder", lambda: samples.vae().encoder, lambda: {"sample": torch.randn(1, 3, 8, 12)}),
@@ -244,6 +282,8 @@ CASES = {
     "qwen_image_vae": _video_vae("QwenImage"),
     "sana": _denoiser("SanaTransformer2DModel", samples.sana, sana_inputs),
     "flux": _denoiser("FluxTransformer2DModel", samples.flux, flux_inputs),
+    "flux2": _newer_denoiser("Flux2Transformer2DModel", samples.flux2, flux2_inputs),
+    "z_image": _newer_denoiser("ZImageTransformer2DModel", samples.z_image, z_image_inputs),
     "sd3": _denoiser("SD3Transformer2DModel", samples.sd3, sd3_inputs),
     "qwen_image": _denoiser("QwenImageTransformer2DModel", samples.qwen_image, qwen_image_inputs),
     "wan": _denoiser("WanTransformer3DModel", samples.wan, wan_inputs),

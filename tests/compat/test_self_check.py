@@ -74,7 +74,7 @@ def test_the_installed_libraries_pass():
     self_check.run(None)
     absent = [name for family in ABSENT for name in CASES[family].classes]
     assert not [reason for name, reason in models.UNRECOGNISED.items() if name not in absent]
-    assert all(self_check._checked[case] for case in CASES.values())
+    assert all(self_check._checked[case] for case in CASES.values() if case.is_installed)
 
 
 @pytest.mark.on("cpu")

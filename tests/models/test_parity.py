@@ -13,7 +13,7 @@ from targets import KERNELS, needs
 import optimum_ext
 from optimum_ext import backends
 from optimum_ext.backends.native import ops
-from optimum_ext.graphs.trees import moved
+from optimum_ext.graphs.trees import map_tensors, moved
 from optimum_ext.testing import samples
 from optimum_ext.testing.samples import error
 
@@ -41,7 +41,7 @@ def run(model, inputs, pick, device="cpu", dtype=torch.float32):
     model = copy.deepcopy(model).to(device, dtype)
     if hasattr(model, "lm_head"):
         model.tie_weights()  # a move to the simulated card cuts the tie
-    inputs = {k: v.to(dtype) if torch.is_tensor(v) and v.is_floating_point() else v for k, v in inputs.items()}
+    inputs = map_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, inputs)
     output = pick(model(**moved(inputs, device))).float()
     (output * torch.randn(output.shape, generator=torch.Generator().manual_seed(2))).sum().backward()
     return output, torch.cat([p.grad.cpu().flatten() for p in model.parameters() if p.grad is not None])

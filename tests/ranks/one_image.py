@@ -1,11 +1,14 @@
 """Every rank checks images that it makes with others against stock's. The device is the first argument."""
 
+import itertools
 import os
 import sys
 
 import checkpoints
 import diffusers as D
+import edits
 import pytest
+import step_caches
 import torch
 from helpers import assert_draws_as_stock, draw, optimized
 
@@ -16,7 +19,11 @@ from optimum_ext.testing import samples
 
 DEVICE, RANKS = sys.argv[1], world.size()
 COMPILES = os.environ.get("PT_HPU_LAZY_MODE") == "0"  # then one family must do
-GUIDED = {"flux": {"negative_prompt": "a dog", "true_cfg_scale": 3.0}}
+GUIDED = {"flux": {"negative_prompt": "a dog", "true_cfg_scale": 3.0}, **edits.OPTIONS}
+
+
+def installed(*families):
+    return [family for family in families if family in edits.OPTIONS]
 
 
 def checked(family, **options):
@@ -28,7 +35,11 @@ def checked(family, **options):
 
 
 def tensor_parallel():
-    for family in ["wan"] if COMPILES else ["flux", "sana", "sd3", "qwen_image", "wan_two_experts"]:
+    for family in (
+        ["wan"]
+        if COMPILES
+        else ["flux", "sana", "sd3", "qwen_image", "wan_two_experts", *installed("klein", "z_image")]
+    ):
         fast, stock = checked(family, tensor_parallel=True)
         held, whole = (sum(weight.numel() for weight in pipe.transformer.parameters()) for pipe in (fast, stock))
         assert held < 0.9 * whole, family
@@ -38,12 +49,14 @@ def tensor_parallel():
 
 
 def guidance():
-    for family in [] if COMPILES else ["sdxl", "sd3", "flux", "qwen_image", "wan_two_experts"]:
+    for family in (
+        [] if COMPILES else ["sdxl", "sd3", "flux", "qwen_image", "wan_two_experts", *installed("klein", "z_image")]
+    ):
         fast, stock = checked(family, distributed_cfg=True)
         rows, exchanges, whole, exchange = [], [], NetworkRuntime._on_this_rank, process_groups.GuidancePair.exchange
 
         def counting_rows(network, inputs, rows=rows, whole=whole):
-            rows.extend(inputs["encoder_hidden_states"] if network.guidance else [])
+            rows.extend(inputs.get("encoder_hidden_states", inputs.get("cap_feats")) if network.guidance else [])
             return whole(network, inputs)
 
         with pytest.MonkeyPatch.context() as patch:
@@ -69,7 +82,9 @@ class Replacement:
 
 
 def context_parallel():
-    for family in ["flux"] if COMPILES else ["wan_5b", "qwen_image", "wan", "flux"]:
+    for family in (
+        ["flux"] if COMPILES else ["wan_5b", "qwen_image", *installed("qwen_edit_plus", "klein"), "wan", "flux"]
+    ):
         fast, stock = checked(family, context_parallel_size=RANKS)
         if family == "qwen_image":
             assert_draws_as_stock(fast, stock, prompt=["a cat", "two large dogs"])
@@ -77,7 +92,7 @@ def context_parallel():
         return
     fast.transformer.enable_cache(D.FirstBlockCacheConfig())
     with pytest.raises(optimum_ext.OptimumExtError, match="other blocks on each rank"):
-        draw(fast)
+        draw(fast, joint_attention_kwargs={"unknown": object()})  # which is left to stock's hooks
     fast.transformer.disable_cache()
     layer = fast.transformer.transformer_blocks[0].attn
     layer.set_processor(type(layer.processor)())  # it has not been told of the other ranks
@@ -90,13 +105,33 @@ def context_parallel():
         assert samples.error(draw(optimum_ext.unpatch(fast)), draw(stock)) > 1e-3
     with pytest.raises(optimum_ext.OptimumExtError, match="no plan"):
         optimized(checkpoints.sd3(), DEVICE, context_parallel_size=RANKS)
+    for family in installed("z_image"):
+        with pytest.raises(optimum_ext.OptimumExtError, match="no plan for context parallelism in ZImage"):
+            optimized(edits.build(family), DEVICE, context_parallel_size=RANKS)
     if RANKS == 4:
         checked("qwen_image", context_parallel_size=2, distributed_cfg=True)
 
 
-with torch.no_grad():
+def with_step_caches(families, **options):
+    for kind, family in itertools.product(step_caches.KINDS, ["flux"] if COMPILES else families):
+        stock = step_caches.build(family)
+        fast = optimized(stock, DEVICE, **options)
+        step_caches.enable(kind, family, fast, stock)
+        with step_caches.counting_passes(stock) as counts:
+            assert_draws_as_stock(fast, stock, **step_caches.options(family))
+        report = optimum_ext.report(fast)
+        copies = RANKS // 2 if "distributed_cfg" in options else RANKS  # of each pass
+        assert sum(world.gather(report.skipped_steps)) == copies * counts["skipped"] > 0, (kind, family)
+        assert not report.slow_calls
+
+
+with torch.no_grad(), edits.small_sources():
     tensor_parallel()
     guidance()
+    if not COMPILES:
+        with_step_caches(["flux", "wan"], distributed_cfg=True)
+        with_step_caches(["flux"], tensor_parallel=True)
     if hasattr(D, "ContextParallelConfig"):
         context_parallel()
+        with_step_caches(["flux", "qwen_image", "wan"], context_parallel_size=RANKS)
 print(f"rank {world.rank()} passed")

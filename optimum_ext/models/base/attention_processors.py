@@ -41,7 +41,7 @@ def fallback_reason(layer: "Attention") -> str | None:
         return f"its processor {name} is kept"
     if (backend := compat.diffusers.chosen_backend(layer.processor)) not in (None, "native"):
         return f"its attention back end {backend} is kept"
-    runs_fused = name in ("FluxAttnProcessor", "WanAttnProcessor") and layer.fused_projections
+    runs_fused = name in ("FluxAttnProcessor", "Flux2AttnProcessor", "WanAttnProcessor") and layer.fused_projections
     return "its projections are fused" if runs_fused else None
 
 
@@ -100,6 +100,11 @@ def project_both_out(layer: "Attention", output: Tensor, text_length: int) -> tu
     if layer.to_add_out is not None:  # SD3's last block has none
         text = layer.to_add_out(text)
     return image, text
+
+
+def as_real(table: Tensor) -> Tensor:
+    """Turn a complex rotary table into one twice as wide, with cosines and sines in turn."""
+    return torch.view_as_real(table).flatten(-2) if table.is_complex() else table
 
 
 def rotate_pairs(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

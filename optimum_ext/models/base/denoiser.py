@@ -32,6 +32,8 @@ class Denoiser:
     ends_step = True  # whether a lazy device should launch its work afterwards
     batches_guidance = True  # whether pipelines put both guidance passes in one batch, or else call it twice
     plan_reads_prompt = False  # if so, the plan is made again after a callback, which can write to the prompt
+    plan_reads_values = False  # whether its shapes follow the inputs' values, so that blank inputs cannot stand in
+    step_caches: tuple[str, ...] = ()  # those of diffusers' that keep their graphs: "first_block" and "mag"
     answers_on_host = False  # whether its output is wanted on the host
 
     def __init__(self, module: "ModelMixin") -> None:
@@ -41,6 +43,11 @@ class Denoiser:
     def layers(self) -> list[nn.Module]:
         """Its repeated blocks, of which one of each kind is compiled. With none, it is compiled whole."""
         return compat.diffusers.repeated_blocks(self.module)
+
+    @property
+    def tower_layers(self) -> list[nn.Module]:
+        """The repeated blocks of its vision tower, if it has one."""
+        return []
 
     @property
     def rotary(self) -> nn.Module | None:

@@ -20,7 +20,8 @@ from .formats import StoredLayer
 
 # The libraries cast a layer's inputs to the dtype of these layers' weights.
 SETS_DTYPE = re.compile(
-    r"(patch_embedding|patch_embeddings\.projection|patch_conv|patch_embedder\.input_proj|\.time_embedder\.linear_\d)$"
+    r"(patch_embedding|patch_embeddings\.projection|patch_conv|patch_embedder\.input_proj"
+    r"|\.time_embedder\.linear_\d|t_embedder\.mlp\.0)$"
 )
 
 

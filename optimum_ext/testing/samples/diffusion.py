@@ -64,7 +64,7 @@ def flux(**changes: object) -> D.ModelMixin:
 
 
 def flux2(**changes: object) -> D.ModelMixin:
-    sizes = {"attention_head_dim": 16, "num_attention_heads": 4, "joint_attention_dim": 3 * 48, "mlp_ratio": 1.5}
+    sizes = {"attention_head_dim": 16, "num_attention_heads": 4, "joint_attention_dim": 3 * 48, "mlp_ratio": 2.0}
     settings = {"in_channels": 16, "axes_dims_rope": (4, 4, 4, 4), "num_layers": 1, "num_single_layers": 2, **sizes}
     return randomized(D.Flux2Transformer2DModel(**(settings | changes)))
 
