@@ -1,5 +1,8 @@
 """Folders as the hub would hold them, with random weights."""
 
+import functools
+import importlib
+import inspect
 import json
 
 import diffusers as D
@@ -129,10 +132,26 @@ def qwen_image():
 # Editing pipelines scale their sources to a megapixel. With five levels in the VAE, that is only 1,024 tokens.
 
 
+def small_sources(set_attribute=setattr):
+    """Have Kontext and Qwen-Image-Edit scale their sources to 128 by 128 pixels' worth, which is far quicker."""
+    for name in ("flux.pipeline_flux_kontext", "flux.pipeline_flux_kontext_inpaint"):
+        module = importlib.import_module(f"diffusers.pipelines.{name}")
+        set_attribute(module, "PREFERRED_KONTEXT_RESOLUTIONS", [(96, 160), (128, 128), (160, 96), (192, 96)])
+    for kind in ("QwenImageEditPipeline", "QwenImageEditInpaintPipeline", "QwenImageEditPlusPipeline"):
+        if module := hasattr(D, kind) and inspect.getmodule(getattr(D, kind)):
+            set_attribute(module, "calculate_dimensions", functools.partial(_at_128, module.calculate_dimensions))
+
+
+def _at_128(calculate_dimensions, area, ratio):
+    return calculate_dimensions(128 * 128, ratio)
+
+
 def deep_vae(kind=D.AutoencoderKL, **settings):
     blocks = {"down_block_types": ("DownEncoderBlock2D",) * 5, "up_block_types": ("UpDecoderBlock2D",) * 5}
     sizes = {"block_out_channels": (2, 2, 4, 4, 8), "layers_per_block": 1, "norm_num_groups": 1, "latent_channels": 4}
-    return samples.randomized(kind(**blocks, **sizes, sample_size=1024, **settings))
+    vae = samples.randomized(kind(**blocks, **sizes, sample_size=1024, **settings))
+    vae.quant_conv.weight.data[:4] *= 10  # the means, or a result would hardly depend on its source
+    return vae
 
 
 def kontext():
@@ -156,6 +175,7 @@ def qwen_edit(kind="QwenImageEditPipeline", **transformer):
     words = tokenizer_class(tokenizer_object=core, model_input_names=words.model_input_names, **special)
     images = T.Qwen2VLImageProcessor(patch_size=2, min_pixels=16, max_pixels=24 * 24)
     processor = without_videos(T.Qwen2VLProcessor)(image_processor=images, tokenizer=words, video_processor=NoVideos())
+    processor.video_processor = NoVideos(video_processor_type="Qwen2VLVideoProcessor", patch_size=2)
     parts = {
         "vae": video_vae(D.AutoencoderKLQwenImage, dim_mult=[1] * 5, temperal_downsample=[False] * 4),
         "transformer": samples.qwen_image(**transformer),

@@ -17,7 +17,7 @@ COMMANDS = {
     "image-to-text": "answer a question about images",
     "clip": "rank labels for images, or embed images and texts",
     "text-to-image": "generate images from prompts",
-    "image-to-image": "generate images from an image and prompts",
+    "image-to-image": "redraw or edit images by prompts",
     "text-to-video": "generate videos from prompts",
     "image-to-video": "generate videos from first frames and prompts",
     "serve": "serve a model to OpenAI's clients",

@@ -116,6 +116,16 @@ class Once(Action):
         setattr(namespace, self.dest, values)
 
 
+class Noted(Action):
+    """Stores a flag's value, and adds its name to `given_flags`, so that a value is told from an equal default."""
+
+    def __call__(
+        self, parser: ArgumentParser, namespace: Namespace, values: object, option_string: str | None = None
+    ) -> None:
+        setattr(namespace, self.dest, values)
+        namespace.given_flags = getattr(namespace, "given_flags", frozenset()) | {self.dest}
+
+
 class _Refuse(Action):
     def __call__(self, parser: ArgumentParser, *_: object, **__: object) -> None:
         parser.exit(2, f"error: {self.option_strings[0]} is {self.help}.\n")

@@ -23,16 +23,17 @@ def _add_shared_flags(parser: ArgumentParser, model: str | None, prompt: str | N
     add("--prompts_file", help="one prompt a line; replaces --prompts")
     add("--negative_prompts", nargs="+", help="one for all prompts, or one for each")
     add("--batch_size", type=flags.batch_size, default=1, help="results a call on each card")
-    add("--height", type=_SIDE, default=0, help="0 is the model's own")
-    add("--width", type=_SIDE, default=0, help="0 is the model's own")
+    add("--height", action=flags.Noted, type=_SIDE, default=0, help="0 is the model's own")
+    add("--width", action=flags.Noted, type=_SIDE, default=0, help="0 is the model's own")
     add("--scheduler", choices=SCHEDULERS, help="default: ddim where that suits the model, or else its own")
     add(
         "--timestep_spacing",
         choices=["linspace", "leading", "trailing"],
         help="default: the checkpoint's; linspace for the default ddim",
     )
-    add("--num_inference_steps", type=flags.count, default=50)
-    add("--guidance_scale", type=float, default=7.5)
+    own_default = "default: %(default)s; for editing models, Flux 2 and Z-Image, the model's own"
+    add("--num_inference_steps", action=flags.Noted, type=flags.count, default=50, help=own_default)
+    add("--guidance_scale", action=flags.Noted, type=float, default=7.5, help=own_default)
     add("--eta", type=float, default=0.0, help="DDIM's noise")
     add("--seed", type=flags.seed, default=42, help="result k, counted from 0, is drawn from seed + k")
     add("--lora_id", action=flags.Once, help="a LoRA to load: a hub name, a folder or a file")
@@ -72,7 +73,8 @@ def add_image_flags(parser: ArgumentParser) -> None:
     add("--num_images_per_prompt", type=flags.count, default=1)
     add("--use_freeu", action="store_true", help="FreeU; the UNet then runs without graphs")
     add("--use_zero_snr", action="store_true", help="rescale the schedule to zero terminal SNR")
-    add("--strength", type=float, help="how far to move from the given image, from 0 to 1")
+    add("--strength", action=flags.Noted, type=float, help="how far to move from the given image, from 0 to 1")
+    add("--mask_image", action=flags.Once, help="white where the given image is to be painted over")
     add("--unet_adapter_name_or_path", help="a PEFT adapter to merge into the UNet")
     add("--text_encoder_adapter_name_or_path", help="a PEFT adapter to merge into the text encoder")
     add("--output_type", choices=["pil", "np"], default="pil", help="np saves nothing")
@@ -86,6 +88,7 @@ def add_video_flags(parser: ArgumentParser, folder: str, frames: int) -> None:
     add("--num_videos_per_prompt", dest="num_images_per_prompt", metavar="N", type=flags.count, default=1)
     add("--num_frames", type=flags.at_most(4096), default=frames, help="Wan takes one more than a multiple of 4")
     add("--fps", type=flags.at_most(240), default=16)
+    add("--lora_id_2", action=flags.Once, help="a LoRA for Wan 2.2's second transformer; --lora_id is for the first")
     add("--gif", action="store_true", help="write a GIF in place of an MP4")
     add("--save_frames_as_images", action="store_true", help="also write each frame as a PNG")
     add("--output_type", choices=["mp4", "pil", "np"], default="mp4", help="pil is the same as mp4; np saves nothing")
@@ -99,10 +102,9 @@ def _check_flags(args: Namespace) -> None:
         raise OptimumExtError(f"--use_habana and --device {args.device} disagree. Give one of them.")
     if not (args.prompts or args.prompts_file):
         raise OptimumExtError("Give --prompts or --prompts_file. Wan, the one family for videos, needs a prompt.")
-    strength = getattr(args, "strength", None)
-    if strength is not None and not 1 <= strength * args.num_inference_steps <= args.num_inference_steps:
+    if getattr(args, "strength", None) is not None and not 0 < args.strength <= 1:
         raise OptimumExtError("--strength must be at most 1, and leave at least one of --num_inference_steps.")
-    if args.lora_scale is not None and not args.lora_id:
+    if args.lora_scale is not None and not (args.lora_id or getattr(args, "lora_id_2", None)):
         raise OptimumExtError("--lora_scale needs --lora_id.")
     if bool(args.height) != bool(args.width):
         warn("--height and --width count only together, so the model's own size is used.")

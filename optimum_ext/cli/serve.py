@@ -75,7 +75,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--processor_kwargs", type=flags.json_object, default={}, help="JSON keywords for the model's processor")
     flags.add_frame_flags(add)
 
-    add = parser.add_argument_group("image generation").add_argument
+    add = parser.add_argument_group("images").add_argument
     add("--image_sizes", nargs="+", type=_size, default=[], metavar="WxH", help="to offer; the first is the default")
     add("--num_inference_steps", type=flags.count, help="unless a request says (default: the pipeline's)")
     add("--guidance_scale", type=flags.amount, help="unless a request says (default: the pipeline's)")
@@ -87,7 +87,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def _config(args: Namespace) -> "ServeConfig":
     """Return the server's config, or name the extra to install."""
-    for module in ("fastapi", "uvicorn", "prometheus_client", "llguidance"):
+    for module in ("fastapi", "uvicorn", "prometheus_client", "python_multipart", "llguidance"):
         require(module, "serve")
     from ..server.config import ServeConfig
 

@@ -1,6 +1,7 @@
 """Compare this package's results and speed with stock's, on your own model and a sample of your data.
 
-Put `verify` before an image-to-text, clip or text-to-image command. Without its name, the model tells which.
+Put `verify` before an image-to-text, clip, text-to-image or image-to-image command. Without its name, the model tells
+which.
 """
 
 import contextlib
@@ -13,12 +14,17 @@ from typing import TYPE_CHECKING
 
 from ..errors import OptimumExtError, cause_of, warn
 from ..io import files, folders
-from . import clip, console, flags, image_and_video, image_to_text, text_to_image, verify_report
+from . import clip, console, flags, image_and_video, image_to_image, image_to_text, text_to_image, verify_report
 
 if TYPE_CHECKING:
     from ..tasks.verify.workload import Workload
 
-_TASKS = {"image-to-text": image_to_text, "clip": clip, "text-to-image": text_to_image}
+_TASKS = {
+    "image-to-text": image_to_text,
+    "clip": clip,
+    "text-to-image": text_to_image,
+    "image-to-image": image_to_image,
+}
 # The tasks' flags that say what to write, or how to time it.
 _UNUSED = (
     "output_file output_dir retry_failed warmup n_iterations max_input_tokens query top_k image_save_dir "
@@ -89,7 +95,7 @@ def run(args: Namespace) -> int:
         _check_json_path(args)
     # Libraries print too, and must not spoil the JSON.
     with contextlib.redirect_stdout(sys.stderr) if prints_only_json else contextlib.nullcontext():
-        workload = {"image-to-text": _answers, "clip": _embeddings, "text-to-image": _images}[args.task](args)
+        workload = {"image-to-text": _answers, "clip": _embeddings}.get(args.task, _images)(args)
         from ..tasks.verify import comparison
 
         outcome = comparison.run(workload, args.reference_device)
@@ -134,7 +140,8 @@ def _embeddings(args: Namespace) -> "Workload":
 
 
 def _images(args: Namespace) -> "Workload":
-    text_to_image.check_flags(args)
+    if args.task == "text-to-image":
+        text_to_image.resolve_inputs(args)
     image_and_video.resolve_flags(args)
     from ..tasks.diffusion.config import DiffusionConfig
     from ..tasks.verify.images import ImageWorkload

@@ -2,7 +2,9 @@
 
 import contextlib
 import importlib
+import inspect
 from collections.abc import Callable, Collection, Iterator
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,9 +16,10 @@ from . import diffusers_caches
 from .signatures import mentions
 
 if TYPE_CHECKING:
-    from diffusers import ContextParallelConfig, ModelMixin
+    from diffusers import ContextParallelConfig, DiffusionPipeline, ModelMixin
     from diffusers.models.attention_processor import AttentionProcessor
 
+RESIZES_SOURCES = "_auto_resize"  # the argument by which Kontext scales its sources to a size that it was trained on
 _SPLITS_SEQUENCE = "diffusers.hooks.context_parallel"
 
 
@@ -131,6 +134,17 @@ def lora_scaled(model: nn.Module, scale: float) -> Iterator[None]:
         yield
     finally:
         unscale_lora_layers(model, scale)
+
+
+def trained_sizes(pipe: "DiffusionPipeline") -> list[tuple[int, int]]:
+    """Return the widths and heights that a pipeline scales its sources to, if it has a list of them."""
+    return getattr(inspect.getmodule(type(pipe)), "PREFERRED_KONTEXT_RESOLUTIONS", [])
+
+
+def is_guided_at(pipe: "DiffusionPipeline", guidance_scale: float) -> bool:
+    """Say whether a call with this scale would make a pass for the negative prompt."""
+    probe = SimpleNamespace(_guidance_scale=guidance_scale, config=pipe.config, unet=getattr(pipe, "unet", None))
+    return bool(type(pipe).do_classifier_free_guidance.__get__(probe))
 
 
 def single_file_config(path: str) -> str:

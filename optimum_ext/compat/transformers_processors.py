@@ -47,6 +47,11 @@ def qwen_smart_resize(height: int, width: int, factor: int, min_pixels: float, m
     return importlib.import_module(module).smart_resize(height, width, factor, min_pixels, max_pixels)
 
 
+def is_processor_class(name: str) -> bool:
+    """Whether a class joins a tokenizer with an image processor, and is not one of those."""
+    return name in PROCESSOR_MAPPING_NAMES.values() and name.endswith("Processor") and "ImageProcessor" not in name
+
+
 def processor_class(model_type: str, saved_name: str | None = None) -> type[ProcessorMixin] | None:
     """Import the processor class that a checkpoint names, or else its model's. Returns None if it has neither."""
     name = saved_name if saved_name in PROCESSOR_MAPPING_NAMES.values() else PROCESSOR_MAPPING_NAMES.get(model_type)
@@ -155,8 +160,8 @@ def without_videos(base: type[ProcessorMixin]) -> type[ProcessorMixin]:
 
 
 def _subclass(base: type[ProcessorMixin], **members: object) -> type[ProcessorMixin]:
-    """Derive a class of the same name, since transformers saves that name and tests it."""
-    return type(base.__name__, (base,), members)
+    """Derive a class of the same name and module, which transformers and diffusers save and test."""
+    return type(base.__name__, (base,), {"__module__": base.__module__, **members})
 
 
 def needs_a_first_image(processor: ProcessorMixin) -> bool:

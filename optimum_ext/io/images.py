@@ -6,7 +6,7 @@ import importlib.util
 import io
 import itertools
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,7 @@ from . import downloads
 SAMPLE_IMAGE = Path(__file__).parent.parent / "data" / "cat.jpg"
 MAX_PIXELS = 80_000_000
 MAX_BYTES = 256 << 20
+LIGHT = 224  # of 255: what is lighter counts as white
 PDF_HEADER_BYTES = 1024  # a PDF's signature may follow other bytes, up to this many
 DECODING_ERRORS = (OSError, ValueError, SyntaxError, EOFError, TypeError, LookupError, struct.error)
 _ANIMATED_FORMATS = (
@@ -63,11 +64,16 @@ def load_image(source: str | Path) -> Image.Image:
 
 
 def decode_image(
-    data: bytes, source: str | Path, max_pixels: int = MAX_PIXELS, formats: tuple[str, ...] | None = None
+    data: bytes,
+    source: str | Path,
+    max_pixels: int = MAX_PIXELS,
+    formats: tuple[str, ...] | None = None,
+    convert: Callable[[Image.Image], Image.Image] | None = None,
 ) -> Image.Image:
     """Decode an image's bytes. `source` names it in errors, and `formats` limits the decoders that are tried.
 
-    An animation or a document is refused, since one image could not stand for all of it.
+    `convert` takes the place of `to_rgb`. An animation or a document is refused, since one image could not stand
+    for all of it.
     """
     too_large = OptimumExtError(f"The image {source} has more than {max_pixels:,} pixels. Scale it down.")
     try:
@@ -75,7 +81,7 @@ def decode_image(
         if image.width * image.height > max_pixels:
             raise too_large
         _check_single_frame(image, source)
-        return to_rgb(image)
+        return (convert or to_rgb)(image)
     except Image.DecompressionBombError as error:
         raise too_large from error
     except Image.UnidentifiedImageError as error:
@@ -130,15 +136,34 @@ def to_base64(image: Image.Image, image_format: str = "png") -> str:
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
-    """Return the image in 8-bit RGB, turned as its EXIF data says, with transparency on white."""
+    """Return the image upright and in 8-bit RGB. Transparency is white, or black if all the rest is white."""
+    image = _upright_in_8_bits(image)
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    layer = image.convert("RGBA")
+    histogram = layer.convert("L").histogram(mask=layer.getchannel("A"))  # of the pixels that show at all
+    would_vanish = any(histogram) and not any(histogram[:LIGHT])
+    return on_background(layer, "black" if would_vanish else "white")
+
+
+def to_rgba(image: Image.Image) -> Image.Image:
+    """Return the image upright and in 8-bit RGBA."""
+    return _upright_in_8_bits(image).convert("RGBA")
+
+
+def on_background(layer: Image.Image, colour: str) -> Image.Image:
+    """Put an RGBA image on a plain background, and return it in RGB."""
+    return Image.alpha_composite(Image.new("RGBA", layer.size, colour), layer).convert("RGB")
+
+
+def _upright_in_8_bits(image: Image.Image) -> Image.Image:
+    """Turn an image as its EXIF data says, and give it 8 bits a channel."""
     image.load()
     with contextlib.suppress(TypeError, ValueError, SyntaxError, struct.error):  # damaged EXIF data, on good pixels
         ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255
-        image = _scale_to_8_bits(image)
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+        return _scale_to_8_bits(image)
+    return image
 
 
 def _scale_to_8_bits(image: Image.Image) -> Image.Image:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 import diffusers
+import torch
 import transformers
 from diffusers import DiffusionPipeline
 from torch import Tensor, nn
@@ -152,30 +153,52 @@ def _base_class_name(config: "PeftConfig") -> str:
 
 
 def merge_into_pipeline(
-    pipe: DiffusionPipeline, name: str, scale: float | None = None, token: str | None = None
+    pipe: DiffusionPipeline, name: str, scale: float | None = None, token: str | None = None, second: bool = False
 ) -> None:
-    """Merge a LoRA, in any format that diffusers loads, into a pipeline's weights."""
+    """Merge a LoRA, in any format that diffusers loads, into a pipeline's weights.
+
+    With `second`, it goes into Wan 2.2's `transformer_2`, and not into `transformer`.
+    """
     require("peft", "lora")
     with from_pretrained.reading(f"the LoRA {name}"):
         file = hub.lora_file(name, token)
-        pipe.load_lora_weights(str(file.parent), weight_name=file.name)
-        if not any(pipe.get_list_adapters().values()):
+        target = {"load_into_transformer_2": True} if second else {}
+        pipe.load_lora_weights(str(file.parent), weight_name=file.name, **target)
+        weights = _weights_in_file(pipe, file)
+        replaced = _replaced_weights(pipe, weights)
+        adapted = [component for component, adapters in pipe.get_list_adapters().items() if adapters]
+        if not (adapted or replaced):
             raise OptimumExtError(f"The LoRA {name} has no weights for {type(pipe).__name__}.")
-        given, loaded = _names_in_file(pipe, file), _names_in_pipeline(pipe)
+        given = _peft_names({key: weight for key, weight in weights.items() if key not in replaced})
+        loaded = {key.replace("transformer_2.", "transformer.", 1) for key in _names_in_pipeline(pipe)}
         given_layers = {_ADAPTER_WEIGHT.sub("", key) for key in given}
         # diffusers fills some layers that a file leaves out with zeros, as in Wan's image-to-video model.
         missing = [key for key in loaded - given if "lora_" in key and _ADAPTER_WEIGHT.sub("", key) in given_layers]
         _check_whole(name, type(pipe).__name__, given - loaded, [key for key in missing if not key.endswith(".bias")])
-        pipe.fuse_lora(lora_scale=1.0 if scale is None else scale)
+        if adapted:  # by default, diffusers would leave out Flux's text encoder and Wan's second transformer
+            pipe.fuse_lora(components=adapted, lora_scale=1.0 if scale is None else scale)
     pipe.unload_lora_weights()
+    with torch.no_grad():
+        for key, parameter in replaced.items():  # unloading has put the earlier ones back
+            parameter.copy_(weights[key])
 
 
-def _names_in_file(pipe: DiffusionPipeline, file: Path) -> set[str]:
-    """Return the names of a LoRA's weights, converted to PEFT's as diffusers does in loading."""
-    utils = diffusers.utils
+def _weights_in_file(pipe: DiffusionPipeline, file: Path) -> Mapping[str, Tensor]:
     options = {"unet_config": pipe.unet.config} if hasattr(pipe, "unet") else {}
     found = pipe.lora_state_dict(str(file.parent), weight_name=file.name, **options)
-    weights: Mapping[str, Tensor] = found[0] if isinstance(found, tuple) else found
+    return found[0] if isinstance(found, tuple) else found
+
+
+def _replaced_weights(pipe: DiffusionPipeline, weights: Mapping[str, Tensor]) -> dict[str, nn.Parameter]:
+    """Return the transformer's own parameters that loading a file has overwritten, such as Flux's norms."""
+    transformer = getattr(pipe, "transformer", None)
+    parameters = transformer.named_parameters("transformer") if transformer else ()
+    return {key: value for key, value in parameters if key in weights and value.equal(weights[key].to(value))}
+
+
+def _peft_names(weights: Mapping[str, Tensor]) -> set[str]:
+    """Return the names of a LoRA's weights, converted to PEFT's as diffusers does in loading."""
+    utils = diffusers.utils
     of_text = {key: weight for key, weight in weights.items() if key.startswith("text_encoder")}
     names = [*utils.convert_unet_state_dict_to_peft({key: weights[key] for key in weights.keys() - of_text.keys()})]
     if of_text:

@@ -65,6 +65,11 @@ class DeviceConfig:
         }
 
 
+def builds_graphs(options: OptimizeOptions) -> bool:
+    """Whether each new shape is expensive for a model that is optimized with these options."""
+    return options["graphs"] != "off" or backends.of(backends.choose(options["device"])).graphs.is_lazy
+
+
 def set_precision(sdp_on_bf16: bool, allow_tf32: bool = False) -> None:
     """Allow torch, in this whole process, the lower precision that these flags ask for."""
     if sdp_on_bf16:

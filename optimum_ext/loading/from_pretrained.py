@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import diffusers
@@ -30,12 +30,17 @@ def check_folder(name: str, what: str = "model") -> None:
         raise OptimumExtError(f"There is no {what} folder {name}.")
 
 
-def pretrained(loader: type[Any], name: str, dtype: torch.dtype | str | None = None, **options: object) -> Any:
-    """Return `loader.from_pretrained(name)`, for a folder or a hub name. Options that are None are left out."""
+def pretrained(
+    loader: type[Any], name: str, dtype: torch.dtype | str | None = None, without: Iterable[str] = (), **options: object
+) -> Any:
+    """Return `loader.from_pretrained(name)`, for a folder or a hub name. Options that are None are left out.
+
+    `without` names those of a pipeline's components that are not to be loaded.
+    """
     check_folder(name)
     for library in (transformers, diffusers):
         library.utils.logging.disable_progress_bar()
-    options = {key: value for key, value in options.items() if value is not None}
+    options = {key: value for key, value in options.items() if value is not None} | dict.fromkeys(without)
     with reading(f"the model {name}"):
         dtype_option = compat.transformers.dtype_keyword(loader, dtype) if dtype else {}
         return loader.from_pretrained(name, **options, **dtype_option)

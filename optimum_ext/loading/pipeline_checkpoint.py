@@ -14,8 +14,9 @@ import transformers
 from diffusers import DiffusionPipeline, ModelMixin
 
 from .. import compat
+from ..compat.transformers_processors import is_processor_class
 from ..errors import OptimumExtError
-from . import from_pretrained
+from . import from_pretrained, processors
 
 _TEXT_ENCODER_PREFIXES = ("cond_stage_model", "conditioner", "text_encoders")
 
@@ -88,9 +89,21 @@ class PipelineCheckpoint:
             denoiser_class = getattr(diffusers, self.index["transformer"][1])
             components["transformer"] = self._from_single_file(denoiser_class, dtype, subfolder="transformer", **hub)
         self._check_variant()
-        return from_pretrained.pretrained(
-            pipeline_class, self.config_source, dtype, variant=self.variant, **hub, **components
+        own_processors = self._load_processors()
+        pipe = from_pretrained.pretrained(
+            pipeline_class, self.config_source, dtype, without=own_processors, variant=self.variant, **hub, **components
         )
+        pipe.register_modules(**own_processors)  # loading would check each against a class that may be a dummy
+        return pipe
+
+    def _load_processors(self) -> dict[str, transformers.ProcessorMixin]:
+        """Load the components that read both text and images. diffusers could do that only with torchvision."""
+        hub = {"revision": self.revision, "token": self.token}
+        return {
+            name: processors.load_from_pipeline(self.config_source, name, entry[1], **hub)
+            for name, entry in self.index.items()
+            if isinstance(entry, list) and entry[0] == "transformers" and is_processor_class(entry[1])
+        }
 
     def _weight_prefixes(self) -> set[str]:
         """Return the first part, and the first two parts, of each weight's name in the single file."""

@@ -33,21 +33,38 @@ class TextOnly:
 
 
 def load(name: str, config: PretrainedConfig, **options: object) -> ProcessorMixin:
-    """Load the processor from a folder or the hub. `options` go to `from_pretrained`."""
-    hub = {key: options[key] for key in ("token", "revision", "cache_dir") if options.get(key)}
+    """Load a model's processor from a folder or the hub. `options` go to `from_pretrained`."""
+    read = _file_reader(name, options)
+    with from_pretrained.reading(f"the processor of {name}"):
+        saved_name = _saved_class_name(read)
+        own_class = processor_class(config.model_type, saved_name)
+        is_misnamed = saved_name is not None and not hasattr(transformers, saved_name)
+        return _load_with(_choose_loader(own_class, is_misnamed), name, read, options)
+
+
+def load_from_pipeline(name: str, subfolder: str, class_name: str, **hub: object) -> ProcessorMixin:
+    """Load a pipeline's component that is a processor. Its folder has no model's config to tell its class."""
+    options = {**hub, "subfolder": subfolder}
+    with from_pretrained.reading(f"the {subfolder} of {name}"):
+        loader = _choose_loader(processor_class("", class_name), avoids_auto=True)
+        return _load_with(loader, name, _file_reader(name, options), options)
+
+
+def _file_reader(name: str, options: Mapping[str, object]) -> ReadFile:
+    hub = {key: options[key] for key in ("token", "revision", "cache_dir", "subfolder") if options.get(key)}
 
     @functools.cache
     def read(file_name: str) -> dict[str, Any]:
         path = checkpoint_file(name, file_name, **hub)
         return files.read_json(path, "processor's file") if path else {}
 
-    with from_pretrained.reading(f"the processor of {name}"):
-        saved_name = _saved_class_name(read)
-        own_class = processor_class(config.model_type, saved_name)
-        is_misnamed = saved_name is not None and not hasattr(transformers, saved_name)
-        processor = from_pretrained.pretrained(_choose_loader(own_class, is_misnamed), name, None, **options)
-        if video_class := VIDEO_PROCESSORS.get(type(processor).__name__):
-            processor.video_processor = video_class(_video_settings(read), processor)
+    return read
+
+
+def _load_with(loader: type, name: str, read: ReadFile, options: Mapping[str, Any]) -> ProcessorMixin:
+    processor = from_pretrained.pretrained(loader, name, None, **options)
+    if video_class := VIDEO_PROCESSORS.get(type(processor).__name__):
+        processor.video_processor = video_class(_video_settings(read), processor)
     return processor
 
 
@@ -67,10 +84,10 @@ def _video_settings(read: ReadFile) -> dict[str, Any]:
     )
 
 
-def _choose_loader(own_class: type[ProcessorMixin] | None, is_misnamed: bool) -> type:
+def _choose_loader(own_class: type[ProcessorMixin] | None, avoids_auto: bool) -> type:
     if own_class is None:
         return transformers.AutoProcessor
     if compat.accepts(own_class.__init__, "video_processor"):
         return without_videos(own_class)
     is_withheld = own_class is not getattr(transformers, own_class.__name__)
-    return own_class if is_withheld or is_misnamed else transformers.AutoProcessor
+    return own_class if is_withheld or avoids_auto else transformers.AutoProcessor

@@ -1,5 +1,6 @@
 """The FastAPI application: health, metrics and the list of models, and the way to the model's own route."""
 
+import asyncio
 import time
 
 import prometheus_client
@@ -7,13 +8,20 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from ..errors import OptimumExtError
-from . import openapi
+from . import forms, openapi
 from .config import ServeConfig
 from .metrics import Metrics
-from .model_route import ModelRoute
-from .protocol import ApiError, check_model
+from .model_route import Endpoint, ModelRoute
+from .protocol import ApiError, ModelRequest, check_model
 
-MODEL_PATHS = ("/v1/chat/completions", "/v1/completions", "/tokenize", "/v1/embeddings", "/v1/images/generations")
+MODEL_PATHS = (
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/tokenize",
+    "/v1/embeddings",
+    "/v1/images/generations",
+    "/v1/images/edits",
+)
 
 
 class Routes:
@@ -64,10 +72,18 @@ class Routes:
         endpoints = self._ready_route().endpoints
         if (endpoint := endpoints.get(request.scope["path"])) is None:
             raise ApiError(f"{self.config.model_name} serves only {', '.join(endpoints)}.", "model")
-        body = endpoint.body.parse(request.scope["state"].pop("body"))
+        body = await _parse_body(request, endpoint)
         check_model(body.model, self.config.model_names)
         request.state.logged["model"] = body.model or self.config.model_name
         return await endpoint.answer(request, body)
+
+
+async def _parse_body(request: Request, endpoint: Endpoint) -> ModelRequest:
+    data = request.scope["state"].pop("body")
+    if not endpoint.takes_form:
+        return endpoint.body.parse(data)
+    parts = await asyncio.to_thread(forms.parts_of, data, request.headers.get("content-type", ""))
+    return endpoint.body.parse_form(parts)
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -24,6 +24,7 @@ _DECODING_SECONDS = 60  # for a request's videos together. A small file can hold
 class ImageFile(NamedTuple):
     data: bytes
     is_low_detail: bool
+    convert: Callable[[Image], Image] = images.to_rgb
 
 
 class Files(NamedTuple):
@@ -91,9 +92,9 @@ def count_pixels(files: Files, config: ServeConfig) -> int:
 def decode(files: list[ImageFile], config: ServeConfig) -> Iterator[Image]:
     """Decode the images, within one budget of pixels for the whole request."""
     pixels_left = config.max_pixels
-    for number, (data, is_low_detail) in enumerate(files, 1):
+    for number, (data, is_low_detail, convert) in enumerate(files, 1):
         try:
-            image = images.decode_image(data, f"in place {number}", pixels_left, _FORMATS)
+            image = images.decode_image(data, f"in place {number}", pixels_left, _FORMATS, convert)
         except OptimumExtError as error:
             limits = f"A request may have {config.max_pixels:,} pixels in all, as {', '.join(_FORMATS)}."
             raise ApiError(f"{error} {limits}") from error

@@ -17,7 +17,7 @@ from ..loading.device_config import OptimizeOptions
 from ..parallel import world
 from ..quantization.config import find as find_fp8_config
 from ..reporting import Report
-from . import chat, embeddings, image_generation
+from . import chat, embeddings, images
 from .app import Routes
 from .config import ServeConfig
 from .connections import WatchedConnection
@@ -109,7 +109,7 @@ def _load(config: ServeConfig, options: OptimizeOptions) -> Service[Any, Any]:
     load: Callable[[ServeConfig, OptimizeOptions], Service[Any, Any]]
     unused: tuple[str, ...]
     if pipeline_checkpoint.is_pipeline(name, config.token):
-        load, unused = image_generation.load, _CHAT_FLAGS
+        load, unused = images.load, _CHAT_FLAGS
     elif from_pretrained.pretrained(transformers.AutoConfig, name, token=config.token).model_type in models.TEXT_TOWERS:
         load, unused = embeddings.load, _CHAT_FLAGS + _IMAGE_FLAGS
     else:

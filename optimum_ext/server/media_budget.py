@@ -50,7 +50,9 @@ class MediaBudget:
     def hold(self, inputs: object, cleanup: ExitStack) -> None:
         """Count the tensors among a request's inputs until the request ends."""
         tensors: list[Tensor] = trees.flatten(inputs)[0]
-        size = sum(tensor.nbytes for tensor in tensors)
+        self.hold_bytes(sum(tensor.nbytes for tensor in tensors), cleanup)
+
+    def hold_bytes(self, size: int, cleanup: ExitStack) -> None:
         self.input_bytes += size
         cleanup.callback(self._release_inputs, size)
 

@@ -27,6 +27,7 @@ class Endpoint(NamedTuple):
     summary: str
     body: type[ModelRequest]
     answer: Callable[[Request, Any], Awaitable[Response]]  # takes the request, and its parsed body
+    takes_form: bool = False  # whether the body is multipart/form-data, and not JSON
 
 
 class ModelRoute(Generic[Item, Result]):

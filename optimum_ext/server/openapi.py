@@ -6,6 +6,7 @@ from typing import Any
 from pydantic.json_schema import models_json_schema
 
 from .. import __version__
+from . import forms
 from .model_route import Endpoint
 
 _READ_ONLY = {
@@ -25,7 +26,8 @@ def describe(endpoints: Mapping[str, Endpoint]) -> dict[str, Any]:
         path: {"get": {"summary": summary, "responses": responses}} for path, summary in _READ_ONLY.items()
     }
     for path, endpoint in endpoints.items():
-        body = {"required": True, "content": {"application/json": {"schema": references[endpoint.body, "validation"]}}}
+        content_type = forms.CONTENT_TYPE if endpoint.takes_form else "application/json"
+        body = {"required": True, "content": {content_type: {"schema": references[endpoint.body, "validation"]}}}
         paths[path] = {"post": {"summary": endpoint.summary, "requestBody": body, "responses": responses}}
     return {
         "openapi": "3.1.0",

@@ -3,8 +3,9 @@
 import functools
 import json
 import logging
+import re
 import secrets
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args, get_origin
 
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -17,7 +18,9 @@ from .validation import MAX_QUOTED
 logger = logging.getLogger(__name__)
 BodyT = TypeVar("BodyT", bound="RequestBody")
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+FormPart = tuple[str, str | bytes]  # a name, with a text or a file's bytes
 _MAX_VALUES = 50_000
+_JSON_SCALAR = re.compile(r"true|false|-?(0|[1-9][0-9]{0,30})(\.[0-9]{1,30})?([eE][-+]?[0-9]{1,3})?")
 
 
 class ApiError(OptimumExtError):
@@ -83,13 +86,37 @@ class RequestBody(BaseModel):
         try:
             return cls.model_validate_json(data)
         except ValidationError as error:
-            problem = error.errors(include_input=False)[0]
+            raise cls._refusal(error) from None
+
+    @classmethod
+    def parse_form(cls: type[BodyT], parts: list[FormPart]) -> BodyT:
+        """Do the same for a form. A list has a part for each item, named with or without `[]`."""
+        fields: dict[str, Any] = {}
+        for part_name, value in parts:
+            name = part_name.removesuffix("[]")
+            annotation = getattr(cls.model_fields.get(name), "annotation", None)
+            if get_origin(annotation) is list:
+                fields.setdefault(name, []).append(value)
+            elif name in fields:
+                raise ApiError(f"{name[:MAX_QUOTED]} is given twice.", name[:MAX_QUOTED])
+            elif isinstance(value, str) and str not in (annotation, *get_args(annotation)):
+                fields[name] = json.loads(value) if _JSON_SCALAR.fullmatch(value) else value
+            else:
+                fields[name] = value
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            raise cls._refusal(error) from None
+
+    @classmethod
+    def _refusal(cls, error: ValidationError) -> ApiError:
+        problem = error.errors(include_input=False)[0]
         param = validation.field_of(problem)
         if problem["type"] == "extra_forbidden":
             allowed = " or ".join(map(json.dumps, cls.neutral.get(str(param), ())))
             exception = f", other than as {allowed}" if allowed else ""
-            raise ApiError(f"{param} is not supported{exception}.", param, code="unsupported_parameter")
-        raise ApiError(validation.sentence(problem), param)
+            return ApiError(f"{param} is not supported{exception}.", param, code="unsupported_parameter")
+        return ApiError(validation.sentence(problem), param)
 
 
 class ModelRequest(RequestBody):

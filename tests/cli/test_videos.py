@@ -6,12 +6,14 @@ import checkpoints
 import diffusers as D
 import imageio
 import numpy as np
+import peft
 import pytest
 import torch
 from PIL import Image
 
 from optimum_ext.cli import main
 from optimum_ext.io.images import SAMPLE_IMAGE
+from optimum_ext.loading import pipelines
 
 SIZE = {"height": 32, "width": 48, "num_frames": 5, "num_inference_steps": 3, "guidance_scale": 4}
 FLAGS = [word for name, value in SIZE.items() for word in (f"--{name}", str(value))]
@@ -48,6 +50,40 @@ def test_videos_from_images(family, pipeline_folder, tmp_path):
     assert_as_stock(tmp_path, "gen_video_00", stock, 42, prompt="a cat", image=Image.open(SAMPLE_IMAGE))
 
 
+@pytest.mark.oldest
+@pytest.mark.parametrize("given", [["--lora_id"], ["--lora_id_2"], ["--lora_id", "--lora_id_2"]])
+def test_a_lora_reaches_the_transformers_that_are_named(given, pipeline_folder, tmp_path, capsys):
+    trained, stock, lora = checkpoints.wan(), checkpoints.wan_two_experts(), tmp_path / "lora"
+    trained.transformer.add_adapter(
+        peft.LoraConfig(r=2, lora_alpha=2, target_modules=["to_v"], init_lora_weights=False)
+    )
+    trained.save_lora_weights(lora, peft.get_peft_model_state_dict(trained.transformer))
+    flags = ["--prompts", "a", "--save_frames_as_images", *(word for flag in given for word in (flag, lora))]
+    assert run("text-to-video", pipeline_folder("wan_two_experts"), tmp_path, *flags) == 0
+    printed = capsys.readouterr().out
+    for flag, noise in {"--lora_id": "high", "--lora_id_2": "low"}.items():
+        assert f"for {noise} noise: {lora if flag in given else 'none'}" in printed
+        if flag in given:
+            stock.load_lora_weights(lora, adapter_name=noise, load_into_transformer_2=noise == "low")
+    assert_as_stock(tmp_path, "wan_video_1", stock, 42, prompt="a")
+
+
+def test_a_video_has_its_first_frames_shape_unless_a_size_is_given(pipeline_folder, tmp_path, monkeypatch):
+    sizes, call = [], pipelines.call
+
+    def at_a_small_size(pipe, width, height, **rest):
+        sizes.append((width, height))
+        return call(pipe, width=16, height=16, **rest)
+
+    monkeypatch.setattr(pipelines, "call", at_a_small_size)
+    frames = [tmp_path / "tall.png", tmp_path / "wide.png"]
+    Image.new("RGB", (90, 160)).save(frames[0]), Image.new("RGB", (160, 90)).save(frames[1])
+    words = ["--model_name_or_path", pipeline_folder("wan_5b"), "--video_save_dir", tmp_path, "--image_path", *frames]
+    words += ["--prompts", "a", "--num_frames", 1, "--num_inference_steps", 1]
+    assert main(["image-to-video", *map(str, words)]) == 0
+    assert sizes == [(576, 1024), (1024, 576)]
+
+
 def test_a_gif_and_the_earlier_video(pipeline_folder, tmp_path):
     for flags in ([], ["--gif"]):
         assert run("text-to-video", pipeline_folder("wan"), tmp_path, "--prompts", "a", *flags) == 0
@@ -60,6 +96,7 @@ def test_a_gif_and_the_earlier_video(pipeline_folder, tmp_path):
         ("text-to-video", "sd", [], "is for text-to-image"),
         ("text-to-video", "wan_from_image", [], "is for image-to-video"),
         ("text-to-video", "wan", ["--pipeline_type", "cogvideox"], "cogvideox is not supported"),
+        ("text-to-video", "wan", ["--lora_id_2", "a/b"], "no second transformer"),
         ("image-to-video", "wan", ["--image_path", SAMPLE_IMAGE], "is for text-to-video"),
         ("image-to-video", "wan_5b", ["--image_path", "absent.png"], "Cannot read the image"),
     ],

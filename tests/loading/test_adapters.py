@@ -8,6 +8,7 @@ import pytest
 import serving
 import torch
 import transformers
+from editing import alike, skip_unless_installed, stock_image
 from families import FAMILIES
 from helpers import draw
 from PIL import Image
@@ -157,8 +158,12 @@ def test_a_unets_peft_adapter_is_checked_too(tmp_path):
         adapters.merge_peft(checkpoints.sd().unet, str(tmp_path))
 
 
-@pytest.mark.parametrize("family", ["sdxl", "sd3", "flux", "sana", "wan", "qwen_image"])
+NEWER_FAMILIES = ["kontext", "flux_fill", "qwen_edit", "qwen_edit_plus", "flux2", "klein", "z_image"]
+
+
+@pytest.mark.parametrize("family", ["sdxl", "sd3", "flux", "sana", "wan", "qwen_image", *NEWER_FAMILIES])
 def test_each_pipeline_family_merges_its_own_lora(family, tmp_path):
+    skip_unless_installed(family)
     trained, pipe = getattr(checkpoints, family)(), getattr(checkpoints, family)()
     part = "unet" if hasattr(pipe, "unet") else "transformer"
     model = getattr(trained, part)
@@ -168,6 +173,25 @@ def test_each_pipeline_family_merges_its_own_lora(family, tmp_path):
     path, layer = next((path, layer) for path, layer in model.named_modules() if path.endswith("to_out.0"))
     expected = layer.weight + layer.get_delta_weight("default")
     assert error(getattr(pipe, part).get_submodule(path).weight, expected) < 1e-6
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("parts", [("transformer", "norms"), ("transformer", "text_encoder"), ("norms",)])
+def test_all_of_a_flux_lora_outlasts_the_merge(parts, tmp_path):
+    trained, stock, pipe = (checkpoints.flux() for _ in range(3))
+    layers = {"transformer": {}}
+    for part, names in {"transformer": ["to_q"], "text_encoder": ["q_proj", "v_proj"]}.items():
+        if part in parts:
+            model = getattr(trained, part)
+            model.add_adapter(peft.LoraConfig(r=2, lora_alpha=2, target_modules=names, init_lora_weights=False))
+            layers[part] = peft.get_peft_model_state_dict(model)
+    if "norms" in parts:
+        weights = trained.transformer.state_dict()
+        layers["transformer"] |= {key: 3 * weight for key, weight in weights.items() if ".norm_k." in key}
+    trained.save_lora_weights(tmp_path, **{f"{part}_lora_layers": found for part, found in layers.items()})
+    stock.load_lora_weights(tmp_path)
+    adapters.merge_into_pipeline(pipe, str(tmp_path))
+    assert alike(*(stock_image(one, height=16, width=16) for one in (pipe, stock)))
 
 
 def test_a_pipelines_lora_is_fetched_with_the_token_and_found_in_the_cache_offline(tmp_path, monkeypatch):

@@ -54,6 +54,8 @@ def test_every_flag_keeps_its_default_and_its_choices(released):
             was_refused = [default, count] == [None, "*"]
             if (command, flag) == ("serve", "--max_batch_size"):  # chat on a card now has more rows
                 default_now = default_now or SMALL_BATCH
+            if flag == "--src_image_path":  # it still takes one
+                count = "+"
             assert [default_now, count_now] == [default, count] or was_refused, (command, flag)
             assert set(choices) <= set(choices_now), (command, flag)
 

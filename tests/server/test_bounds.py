@@ -132,7 +132,7 @@ def test_after_sigterm_open_requests_get_a_stated_time(folder, host):
 
 def test_an_image_stops_when_its_client_hangs_up(pipeline_folder, tmp_path):
     slow = """
-from optimum_ext.server.image_generation import ImageWorker
+from optimum_ext.server.images.worker import ImageWorker
 stop = ImageWorker._stop_if_abandoned
 ImageWorker._stop_if_abandoned = lambda *given: print("step", flush=True) or time.sleep(0.05) or stop(*given)
 """

@@ -1,6 +1,7 @@
 """Turn a client's messages and tools into the model's inputs, through its chat template."""
 
 import contextlib
+import functools
 import re
 from collections import Counter
 from typing import Any, NamedTuple
@@ -9,10 +10,10 @@ import pydantic_core
 
 from ...errors import OptimumExtError
 from ...loading.chat_template import ContentPart, Message
+from ...loading.escaping import Escaper, strings_in, teach_escapes
 from ...loading.prompter import MAX_CHARACTERS_PER_TOKEN, Media, ModelInputs, Prompter
 from ..protocol import ApiError, TextPart, log_once
 from .chat_request import ChatMessage, Conversation, Tool, ToolCall
-from .escaping import Escaper, strings_in, teach_escapes
 from .markup import Markup
 from .sampling_request import too_long
 
@@ -38,12 +39,13 @@ class MessageEncoder:
             for token_id, token in tokenizer.added_tokens_decoder.items()
             if token.special or token.content in placeholders or (token.content.strip() and token.content in template)
         }
-        self.escaper = Escaper(tokenizer, controls, placeholders)
+        error = functools.partial(ApiError, param="messages")
+        self.escaper = Escaper(tokenizer, controls, placeholders, error)
         # An earlier answer keeps the tokens that a model writes, and loses only those that make turns.
         framing = " ".join([template, *self._sample_chats(), *placeholders, *map(str, self._boundaries())])
         marks = self.markup.marks(with_calls=True)
         structure = {key: token for key, token in controls.items() if token in framing and token not in marks}
-        self.answer_escaper = Escaper(tokenizer, structure, placeholders)
+        self.answer_escaper = Escaper(tokenizer, structure, placeholders, error)
 
     def _boundaries(self) -> list[str | None]:
         tokenizer = self.prompter.tokenizer

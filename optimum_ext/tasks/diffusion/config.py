@@ -1,8 +1,10 @@
 """The settings of the commands that generate images and videos."""
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, field
 
 from ...loading.device_config import DeviceConfig
+from ...loading.pipeline_checkpoint import PipelineCheckpoint
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +22,7 @@ class DiffusionConfig(DeviceConfig):
     variant: str | None
     single_file_config: str | None
     lora_id: str | None
+    lora_id_2: str | None = None
     lora_scale: float | None
     unet_adapter_name_or_path: str | None = None
     text_encoder_adapter_name_or_path: str | None = None
@@ -46,13 +49,14 @@ class DiffusionConfig(DeviceConfig):
     eta: float
     use_freeu: bool = False
     use_zero_snr: bool = False
-    base_image: str | None = None
+    source_images: list[str] = field(default_factory=list)  # of one result
     mask_image: str | None = None
     strength: float | None = None
     control_image: str | None = None
     controlnet_model_name_or_path: str = ""
     control_preprocessing_type: str = ""
     video: VideoConfig | None = None
+    given_flags: frozenset[str] = frozenset()  # which of those whose default depends on the model the user gave
 
     quant_mode: str | None
     quant_config: str | None
@@ -67,11 +71,15 @@ class DiffusionConfig(DeviceConfig):
     image_save_dir: str  # or the videos'
     pipeline_save_dir: str | None
 
+    @functools.cached_property
+    def checkpoint(self) -> PipelineCheckpoint:
+        return PipelineCheckpoint(self.model_name_or_path, self.variant, self.single_file_config)
+
     @property
     def task(self) -> str:
-        """The task, as diffusers names it in its `AutoPipelineFor...` classes."""
+        """The task, as `PipelineSpec` names it."""
         if self.video:
             return "Image2Video" if self.video.image_path else "Text2Video"
         if self.mask_image:
             return "Inpainting"
-        return "Image2Image" if self.base_image else "Text2Image"
+        return "Image2Image" if self.source_images else "Text2Image"

@@ -1,6 +1,7 @@
 """Plan the images or videos, generate them in batches, and write each as it is finished."""
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,11 +17,10 @@ from ...backends import profiling
 from ...backends.base import Backend
 from ...errors import OptimumExtError, warn
 from ...io import files, folders
-from ...io.images import load_image
+from ...io.images import display_name, load_image
 from ...io.json_types import JsonObject
-from ...loading import adapters, noise_schedulers, pipelines
-from ...loading.device_config import OptimizeOptions
-from ...loading.pipeline_checkpoint import PipelineCheckpoint
+from ...loading import adapters, noise_schedulers, pipelines, source_images
+from ...loading.device_config import OptimizeOptions, builds_graphs
 from ...loading.prompter import warn_about_special_tokens
 from ...parallel import process_groups, world
 from ...quantization.config import find as find_fp8_config
@@ -31,6 +31,16 @@ from .config import DiffusionConfig
 from .pipeline_inputs import MediaRequest
 
 RESULTS_VERSION = 1
+_RECORDED_NUMBERS = (
+    "num_inference_steps",
+    "guidance_scale",
+    "height",
+    "width",
+    "eta",
+    "strength",
+    "true_cfg_scale",
+    "num_frames",
+)
 
 
 @dataclass
@@ -104,35 +114,29 @@ def run(config: DiffusionConfig) -> MediaResult | None:
     assignment = RankAssignment(config)
     rank = world.rank()
     requests = pipeline_inputs.plan(config)
-    images = pipeline_inputs.shared_images(config)
+    sources = pipeline_inputs.load_sources(config)
     device = backends.choose(config.device)
     backend = backends.of(device)
     noun = "video" if config.video else "image"
     if config.graph_dir and backend.graphs.saves == "packages" and config.graphs == "auto":
         options["graphs"] = "compile"
-    check_before_loading(config)
+    config = settle(config)
+    keeps_one_shape = builds_graphs(options)
     folder = files.make_folder(f"{Path(config.image_save_dir)}{assignment.folder_suffix}")
 
     pipe = load_pipeline(config, options["dtype"])
-    caller = pipeline_inputs.PipelineCaller(pipe, config, images, requests[0])
+    caller = pipeline_inputs.PipelineCaller(pipe, config, sources, requests[0], keeps_one_shape)
     texts = dict.fromkeys(text for request in requests for key, text in request.inputs.items() if "prompt" in key)
-    warn_about_special_tokens(pipe.tokenizer or pipe.tokenizer_2, texts)
+    if not pipelines.spec_of(pipe).templates_prompts:
+        warn_about_special_tokens(pipe.tokenizer or pipe.tokenizer_2, texts)
     _save_pipeline(pipe, config, assignment)
     optimize(pipe, config, assignment, options)
     were_rebuilt = config.graph_dir and _load_graphs(pipe, config.graph_dir)
     initial_report = api.report(pipe)
     work = assignment.select(requests)
-    settings: JsonObject = {
-        "model": config.model_name_or_path,
-        "scheduler": type(pipe.scheduler).__name__,
-        **caller.settings,
-        "dtype": initial_report.dtype,
-        "lora": config.lora_id,
-        "lora_scale": config.lora_scale,
-    }
+    settings = _recorded_settings(pipe, caller, initial_report.dtype)
     writer = media_files.MediaWriter(folder, assignment.file_suffix, settings, config.video)
 
-    keeps_one_shape = options["graphs"] != "off" or backend.graphs.is_lazy
     bar_format = "{l_bar}{bar}| {n:.1f}/{total} " + noun + "s [{elapsed}<{remaining}]"
     with contextlib.ExitStack() as stack:
         _claim_folder(folder, stack, device, assignment)
@@ -146,6 +150,8 @@ def run(config: DiffusionConfig) -> MediaResult | None:
             output = caller(batch + padding, output_type=config.output_type, callback_on_step_end=progress)
             if config.output_type == "pil" and assignment.writes:
                 writer.write(output, batch)
+                if start == 0 and not config.video:
+                    caller.check_size(output.images[0])
         throughput = progress.throughput()
 
     report = api.report(pipe)
@@ -172,7 +178,32 @@ def run(config: DiffusionConfig) -> MediaResult | None:
     return MediaResult(noun, len(writer.names), folder, throughput, report) if rank == 0 else None
 
 
-def check_before_loading(config: DiffusionConfig) -> None:
+def _recorded_settings(pipe: DiffusionPipeline, caller: pipeline_inputs.PipelineCaller, dtype: str) -> JsonObject:
+    """Return what results.json and each PNG say about how the results were made."""
+    config = caller.config
+    numbers = dict(caller.settings)
+    if caller.size:
+        numbers["width"], numbers["height"] = caller.size
+    settings: JsonObject = {
+        "model": config.model_name_or_path,
+        "scheduler": type(pipe.scheduler).__name__,
+        **{name: numbers[name] for name in _RECORDED_NUMBERS if name in numbers},
+        "dtype": dtype,
+        "lora": config.lora_id,
+        "lora_scale": config.lora_scale,
+    }
+    if config.lora_id_2:
+        settings["lora_2"] = config.lora_id_2
+    if config.source_images:
+        settings["sources"] = [display_name(source) for source in config.source_images]
+    for name, source in {"mask": config.mask_image, "control_image": config.control_image}.items():
+        if source:
+            settings[name] = display_name(source)
+    return settings
+
+
+def settle(config: DiffusionConfig) -> DiffusionConfig:
+    """Refuse what can be refused before any weights are loaded, and return the config with a batch size that works."""
     fp8 = find_fp8_config(config.quant_config or False)
     if fp8 and config.quant_mode and fp8.measuring != (config.quant_mode == "measure"):
         raise OptimumExtError(f"--quant_mode {config.quant_mode} disagrees with the mode in {fp8.path}.")
@@ -180,13 +211,23 @@ def check_before_loading(config: DiffusionConfig) -> None:
         media_files.check_video_extra()
         for source in config.video.image_path or ():
             load_image(source)
+    pipeline_class = pipelines.class_for(config.checkpoint, config.task, bool(config.control_image))
+    name = pipeline_class.__name__
+    limit = source_images.max_sources(pipeline_class, bool(config.mask_image))
+    if len(config.source_images) > limit:
+        raise OptimumExtError(f"--src_image_path has {len(config.source_images)} images, and {name} takes {limit}.")
+    if config.lora_id_2 and not _has_two_transformers(config):
+        raise OptimumExtError(f"{config.model_name_or_path} has no second transformer for --lora_id_2. Use --lora_id.")
+    if config.batch_size > 1 and not pipelines.spec_of(pipeline_class).takes_batches:
+        warn(f"{name} takes one prompt a call, so --batch_size is 1.")
+        return dataclasses.replace(config, batch_size=1)
+    return config
 
 
 def load_pipeline(config: DiffusionConfig, dtype: torch.dtype) -> DiffusionPipeline:
     """Load the stock pipeline, with the scheduler and the adapters that the flags ask for."""
-    checkpoint = PipelineCheckpoint(config.model_name_or_path, config.variant, config.single_file_config)
     controlnet = config.controlnet_model_name_or_path if config.control_image else None
-    pipe = pipelines.load_for_task(checkpoint, config.task, dtype, controlnet)
+    pipe = pipelines.load_for_task(config.checkpoint, config.task, dtype, controlnet)
     spec = pipelines.spec_of(pipe)
     if not spec.has_unet and (config.use_freeu or config.unet_adapter_name_or_path):
         raise OptimumExtError(f"{type(pipe).__name__} has no UNet, for --use_freeu or a UNet adapter.")
@@ -202,11 +243,25 @@ def load_pipeline(config: DiffusionConfig, dtype: torch.dtype) -> DiffusionPipel
         adapters.merge_peft(pipe.unet, config.unet_adapter_name_or_path)
     if config.text_encoder_adapter_name_or_path:
         adapters.merge_peft(pipe.text_encoder, config.text_encoder_adapter_name_or_path)
-    if config.lora_id:
-        adapters.merge_into_pipeline(pipe, config.lora_id, config.lora_scale)
+    _merge_loras(pipe, config)
     if config.use_freeu:
         pipe.enable_freeu(**spec.freeu)
     return pipe
+
+
+def _merge_loras(pipe: DiffusionPipeline, config: DiffusionConfig) -> None:
+    """Merge the LoRAs. If the model has two transformers, say what each one got."""
+    if config.lora_id:
+        adapters.merge_into_pipeline(pipe, config.lora_id, config.lora_scale)
+    if config.lora_id_2:
+        adapters.merge_into_pipeline(pipe, config.lora_id_2, config.lora_scale, second=True)
+    if (config.lora_id or config.lora_id_2) and _has_two_transformers(config) and world.rank() == 0:
+        print(f"LoRA of the first transformer, for high noise: {config.lora_id or 'none; --lora_id gives it one'}")
+        print(f"LoRA of the second transformer, for low noise: {config.lora_id_2 or 'none; --lora_id_2 gives it one'}")
+
+
+def _has_two_transformers(config: DiffusionConfig) -> bool:
+    return any(config.checkpoint.index.get("transformer_2") or ())  # an entry is [library, class]
 
 
 def _save_pipeline(pipe: DiffusionPipeline, config: DiffusionConfig, assignment: RankAssignment) -> None:

@@ -1,6 +1,6 @@
 """Plan which images or videos to make, and call the pipeline for a batch of them."""
 
-import inspect
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,12 +14,16 @@ from ...compat import accepts
 from ...errors import OptimumExtError, require, warn
 from ...io import files
 from ...io.images import load_image
-from ...loading import guidance, pipelines
+from ...io.masks import load_mask
+from ...loading import pipelines, source_images
+from ...loading.pipeline_prompts import PromptEscaper
+from ...loading.source_images import Size, Sources
+from . import pipeline_settings
 from .config import DiffusionConfig
 
 _MAX_RESULTS = 10_000_000
 _OTHER_PROMPT_FLAGS = ("prompts_2", "prompts_3", "negative_prompts", "negative_prompts_2", "negative_prompts_3")
-_DEFAULT_GUIDANCE_SCALE = 7.5
+_WAN_SIZE = (832, 480)  # the pipeline's default
 _COMPEL_OUTPUTS = {  # the pipeline's argument: compel's attribute
     "prompt_embeds": "embeds",
     "pooled_prompt_embeds": "pooled_embeds",
@@ -61,48 +65,75 @@ def plan(config: DiffusionConfig) -> list[MediaRequest]:
     ]
 
 
-def shared_images(config: DiffusionConfig) -> dict[str, Image.Image]:
-    """Load the images that all results share, under the pipeline's argument names."""
-    control_argument = "control_image" if config.base_image else "image"
-    sources = {"image": config.base_image, "mask_image": config.mask_image}
-    images = {key: load_image(source) for key, source in sources.items() if source}
-    if config.control_image:
-        images[control_argument] = load_image(config.control_image)
-        if config.control_preprocessing_type.lower() == "canny":
-            edges = require("cv2", "canny").Canny(np.asarray(images[control_argument]), 100, 200)
-            images[control_argument] = Image.fromarray(edges).convert("RGB")
-    return images
+def load_sources(config: DiffusionConfig) -> Sources:
+    """Load the images that all results share."""
+    images = tuple(map(load_image, config.source_images))
+    mask = load_mask(config.mask_image) if config.mask_image else None
+    control = load_image(config.control_image) if config.control_image else None
+    if control and config.control_preprocessing_type.lower() == "canny":
+        edges = require("cv2", "canny").Canny(np.asarray(control), 100, 200)
+        control = Image.fromarray(edges).convert("RGB")
+    for flag, image in {"--mask_image": mask, "--control_image": control}.items():
+        if image and images and not _same_shape(image, images[0]):
+            warn(f"{flag} is {_name(image.size)}, and is stretched over an image of {_name(images[0].size)}.")
+    return Sources(images, mask, control)
+
+
+def _same_shape(one: Image.Image, other: Image.Image) -> bool:
+    return math.isclose(one.width / one.height, other.width / other.height, rel_tol=0.02)
+
+
+def _name(size: Size) -> str:
+    return f"{size[0]}x{size[1]}"
 
 
 class PipelineCaller:
     """Calls a pipeline for batches of requests."""
 
     def __init__(
-        self, pipe: DiffusionPipeline, config: DiffusionConfig, images: dict[str, Image.Image], example: MediaRequest
+        self, pipe: DiffusionPipeline, config: DiffusionConfig, sources: Sources, example: MediaRequest, few_sizes: bool
     ) -> None:
-        """Refuse any setting, or input of the `example`, that this pipeline does not take."""
+        """Refuse any setting, or input of the `example`, that this pipeline does not take.
+
+        `few_sizes` says that each new size is expensive, as on a card.
+        """
         self.pipe = pipe
-        self.images = images
-        self.settings = _shared_settings(pipe, config)
-        if config.base_image and config.height and not accepts(pipe.__call__, "height"):  # it takes its image's size
-            del self.settings["width"], self.settings["height"]
-            size = config.width, config.height
-            self.images = {name: image.resize(size, Image.Resampling.LANCZOS) for name, image in images.items()}
-        for name in (*self.settings, *example.inputs):
-            if not accepts(pipe.__call__, name):
-                raise OptimumExtError(f"{type(pipe).__name__} takes no {name}. Drop that flag.")
+        self.config = config
+        self.sources = sources
+        self.few_sizes = few_sizes
+        for name in example.inputs:
+            pipeline_settings.check_taken(pipe, name)
+        self.settings = pipeline_settings.choose(pipe, config)
+        self.size = (config.width, config.height) if config.height else None
+        if self.size is None and sources.images and not source_images.follows_source(pipe):
+            self.size = source_images.size_like(pipe, sources.images[0].size, few_sizes)
+        self.escaper = PromptEscaper(pipe)
         self.compel_class = _compel_class(pipe) if config.use_compel else None
 
     def __call__(self, requests: list[MediaRequest], **kwargs: object) -> BaseOutput:
         columns = {name: [request.inputs[name] for request in requests] for name in requests[0].inputs}
-        inputs: dict[str, object] = dict(columns)
-        if "image" in columns:  # the first frame of a video, which is made alone
-            inputs["image"] = load_image(columns["image"][0])
+        first_frames = columns.pop("image", None)
+        inputs: dict[str, object] = {name: list(map(self.escaper, texts)) for name, texts in columns.items()}
         if self.compel_class:
             inputs = dict(self._weighted_embeddings(columns))
-        inputs |= {name: [image] * len(requests) for name, image in self.images.items()}
+        if first_frames:  # such a video is made alone
+            inputs |= self._first_frame_arguments(load_image(first_frames[0]))
+        else:
+            inputs |= source_images.arguments(self.pipe, self.sources, self.size, len(requests))
         generators = [torch.Generator().manual_seed(request.seed) for request in requests]
         return pipelines.call(self.pipe, **inputs, **self.settings, **kwargs, generator=generators)
+
+    def _first_frame_arguments(self, frame: Image.Image) -> dict[str, object]:
+        """Unless the user gave a size, a video has its first frame's shape and the default size's area."""
+        width, height = self.size or _WAN_SIZE
+        if self.size is None or self.config.given_flags.isdisjoint({"height", "width"}):
+            width, height = source_images.size_like(self.pipe, frame.size, self.few_sizes, width * height)
+        return {"image": frame, "width": width, "height": height}
+
+    def check_size(self, result: Image.Image) -> None:
+        """Warn if the pipeline did not draw at the size that the user gave."""
+        if self.config.height and self.size and result.size != self.size:
+            warn(f"{type(self.pipe).__name__} draws {_name(result.size)} for --width and --height {_name(self.size)}.")
 
     @torch.no_grad()
     def _weighted_embeddings(self, texts: dict[str, list[str]]) -> dict[str, Tensor]:
@@ -128,26 +159,3 @@ def _compel_class(pipe: DiffusionPipeline) -> type:
     if (name := pipelines.spec_of(pipe).compel) is None or pipe.text_encoder is None:
         raise OptimumExtError("--use_compel is for Stable Diffusion, SDXL's base model and Flux.")
     return getattr(require("compel", "compel"), name)
-
-
-def _shared_settings(pipe: DiffusionPipeline, config: DiffusionConfig) -> dict[str, float]:
-    """Return the pipeline's arguments that all calls share, and warn about guidance flags that have no effect."""
-    optional = {name: getattr(config, name) for name in ("height", "width", "eta", "strength", "true_cfg_scale")}
-    optional["num_frames"] = config.video.num_frames if config.video else None
-    settings = {"num_inference_steps": config.num_inference_steps, "guidance_scale": config.guidance_scale}
-    if guidance.ignores_guidance_scale(pipe):
-        del settings["guidance_scale"]
-        if config.guidance_scale not in (_DEFAULT_GUIDANCE_SCALE, 0):
-            warn(
-                "This model has no use for --guidance_scale. Its guidance is --true_cfg_scale, with --negative_prompts."
-            )
-    true_cfg = inspect.signature(pipe.__call__).parameters.get("true_cfg_scale")
-    is_on_by_default = true_cfg is not None and true_cfg.default > 1
-    is_on = config.true_cfg_scale > 1 if config.true_cfg_scale else is_on_by_default
-    if is_on and not config.negative_prompts:
-        warn(
-            'This model has guidance only with a negative prompt. For none in particular, give --negative_prompts " ".'
-        )
-    if config.negative_prompts and config.true_cfg_scale is None and true_cfg is not None and not is_on_by_default:
-        warn("Flux passes over --negative_prompts unless --true_cfg_scale is above 1.")
-    return settings | {key: value for key, value in optional.items() if value}

@@ -1,16 +1,20 @@
-"""`verify text-to-image`: the images of a sample of the prompts, from the same noise."""
+"""`verify text-to-image` and `image-to-image`: the images of a sample of the prompts, from the same noise."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from diffusers import DiffusionPipeline
+from PIL import Image
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ... import patches
-from ...errors import OptimumExtError
-from ...loading.device_config import OptimizeOptions
+from ...errors import OptimumExtError, warn
+from ...io.images import SAMPLE_IMAGE, load_image, to_base64
+from ...loading import pipelines
+from ...loading.device_config import OptimizeOptions, builds_graphs
 from ...parallel import world
 from ...quantization.config import find as find_fp8_config
 from ..diffusion import generate_media, pipeline_inputs
@@ -40,21 +44,41 @@ class _OnNoise(TorchFunctionMode):
         return self.replace(result) if is_noise else result
 
 
+def _with_a_source(config: DiffusionConfig) -> DiffusionConfig:
+    """Give the sample photograph to a model for editing or inpainting, unless the user gave it an image."""
+    spec = pipelines.spec_of_checkpoint(config.checkpoint)
+    only_inpaints = list(spec.classes) == ["Inpainting"]
+    if config.source_images or not (spec.edits or only_inpaints):
+        return config
+    warn("This model edits images, so it gets the sample photograph. --base_image names your own.")
+    mask = _middle_of(load_image(SAMPLE_IMAGE)) if only_inpaints else None
+    return dataclasses.replace(config, source_images=[str(SAMPLE_IMAGE)], mask_image=mask)
+
+
+def _middle_of(image: Image.Image) -> str:
+    """Return a mask for the middle of an image, as a `data:` URL."""
+    width, height = image.size
+    mask = Image.new("L", image.size)
+    mask.paste(255, (width // 4, height // 4, 3 * width // 4, 3 * height // 4))
+    return f"data:image/png;base64,{to_base64(mask)}"
+
+
 class ImageWorkload(Workload):
     task, unit = "text-to-image", "images"
     config: DiffusionConfig
 
     def __init__(self, config: DiffusionConfig, num_samples: int | None) -> None:
+        config = generate_media.settle(_with_a_source(config))
         self.config, self.model_name = config, config.model_name_or_path
+        self.few_sizes = builds_graphs(config.optimize_options())
         self.fp8 = find_fp8_config(config.quant_config or False)
-        generate_media.check_before_loading(config)
         self.assignment = generate_media.RankAssignment(config)
         requests = pipeline_inputs.plan(config)
         wanted = num_samples or max(_DEFAULT_SAMPLES, config.batch_size * self.assignment.num_replicas)
         self.requests = [requests[index] for index in spread(len(requests), wanted)]
         self.num_inputs = len(requests)
         self.names = [f"{request.inputs['prompt']!r} with seed {request.seed}" for request in self.requests]
-        self.shared_images = pipeline_inputs.shared_images(config)
+        self.sources = pipeline_inputs.load_sources(config)
         self.noise: list[Tensor] = []  # what stock drew. A seed gives other noise in fp32 than in bf16
 
     def load_stock(self, dtype: torch.dtype) -> DiffusionPipeline:
@@ -62,7 +86,7 @@ class ImageWorkload(Workload):
 
     def _draw(self, pipe: DiffusionPipeline, requests: Sequence[pipeline_inputs.MediaRequest]) -> list[Tensor]:
         """Return each request's pixels, from 0 to 1."""
-        caller = pipeline_inputs.PipelineCaller(pipe, self.config, self.shared_images, self.requests[0])
+        caller = pipeline_inputs.PipelineCaller(pipe, self.config, self.sources, self.requests[0], self.few_sizes)
         images: list[Tensor] = []
         for batch in with_progress(batches_of(requests, self.config.batch_size), "images"):
             images += torch.from_numpy(caller(list(batch), output_type="np").images).float()

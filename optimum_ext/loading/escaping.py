@@ -1,17 +1,17 @@
-"""Keep a special token that a client typed from being read as one.
+"""Keep a special token that a user typed from being read as one.
 
 A tokenizer looks for special tokens first and normalizes afterwards. So each one in a text gets an escape character
 inside it, which the normalizer then takes out: the model reads the very characters that were typed, as ordinary tokens.
 """
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from tokenizers import normalizers
 from transformers import PreTrainedTokenizerBase
 
-from ..protocol import ApiError
+from ..errors import OptimumExtError
 
 _REMOVED_ESCAPE = "\ufdd0"  # a noncharacter, which Unicode keeps for such uses
 _KEPT_ESCAPE = "\u200b"  # a zero-width space, for a tokenizer that would still find the token; the model reads this one
@@ -28,10 +28,15 @@ def teach_escapes(tokenizer: PreTrainedTokenizerBase) -> None:
 
 class Escaper:
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, controls: Mapping[int, str], placeholders: Iterable[str]
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        controls: Mapping[int, str],
+        placeholders: Iterable[str],
+        error: Callable[[str], OptimumExtError] = OptimumExtError,
     ) -> None:
         """Escape these control tokens, by id, and a processor's placeholders, which need not be tokens."""
         self.tokenizer = tokenizer
+        self.error = error
         self.escapes = (_REMOVED_ESCAPE, _KEPT_ESCAPE) if hasattr(tokenizer, "backend_tokenizer") else (_KEPT_ESCAPE,)
         self.control_ids = controls.keys() - {tokenizer.unk_token_id}
         tokens = {token for token in (*controls.values(), *placeholders) if len(token.strip()) > 1}
@@ -49,7 +54,7 @@ class Escaper:
             token_ids = self.tokenizer(list(joined), add_special_tokens=False, verbose=False).input_ids
             if all(map(self.control_ids.isdisjoint, token_ids)):
                 return escaped
-        raise ApiError("A message holds what this model can read only as one of its special tokens.", "messages")
+        raise self.error("A text holds what this model can read only as one of its special tokens.")
 
     def json(self, value: Any) -> Any:
         """Escape every key and string in a JSON value."""
