@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from .. import compat
 from ..backends.kernels import additive
 from ..patches import origin
+from ..patches.rule import Shard
 from ..testing import samples
 from ..testing.isolation import isolated
 from .base import Denoiser, Family
@@ -49,4 +50,19 @@ class T5(Denoiser):
         return forward(**inputs)
 
 
-FAMILY = Family(text_encoders={"T5EncoderModel": T5, "UMT5EncoderModel": T5})
+# T5's first block makes the position bias for all, so every block must hold the same heads.
+ATTENTION_SHARD = Shard(
+    ("q", "k", "v"),
+    ("o",),
+    head_size=lambda attention: attention.key_value_proj_dim,
+    counts=lambda heads, _, size: {"n_heads": heads, "inner_dim": heads * size},
+    head_tables=("relative_attention_bias",),
+    all_or_none=True,
+)
+FEED_FORWARD_SHARD = Shard(("wi", "wi_0", "wi_1"), ("wo",), all_or_none=True)
+_SHARDS = {"Attention": ATTENTION_SHARD, "DenseActDense": FEED_FORWARD_SHARD, "DenseGatedActDense": FEED_FORWARD_SHARD}
+
+FAMILY = Family(
+    shards={prefix + name: (plan,) for prefix in ("T5", "UMT5") for name, plan in _SHARDS.items()},
+    text_encoders={"T5EncoderModel": T5, "UMT5EncoderModel": T5},
+)

@@ -17,6 +17,8 @@ from ..layers.fp8_weights import Fp8Module, frozen
 from ..layers.quantized_linear import RoundingLinear
 from ..layers.spread_norm import SpreadRMSNorm
 from ..models.base.fp8_experts import FP8_EXPERTS_SHARD, Fp8Experts
+from ..patches import weight_formats
+from ..patches.moving import kept_in_fp32
 from ..patches.rule import Shard
 from ..patches.sharding import SHARDING, Sharding
 from . import world
@@ -49,13 +51,30 @@ def _plans(module: nn.Module) -> tuple[Shard, ...]:
     return (FP8_EXPERTS_SHARD,) if isinstance(module, Fp8Experts) else models.SHARDS.get(patches.origin(module), ())
 
 
+def _foreign_layers(module: nn.Module, plan: Shard) -> dict[str, nn.Module]:
+    """Return the layers of a plan that are of no kind that can be split."""
+    return {
+        path: layer
+        for path, layer in _present(module, (*plan.columns, *plan.keys, *plan.rows)).items()
+        if type(layer) not in (nn.Linear, nn.Conv2d) and not isinstance(layer, RoundingLinear)
+    }
+
+
+def _why_model_whole(model: nn.Module) -> str | None:
+    """Say why a model's `all_or_none` plans cannot all be followed."""
+    for name, module, plan in _shardable(model):
+        if plan.all_or_none:
+            for path in _foreign_layers(module, plan):
+                return f"its model has {name}.{path}, which is not a plain linear layer"
+    return weight_formats.fallback_reason(model)
+
+
 def check(target: patches.Target) -> None:
     """Refuse a model that cannot be sharded, before anything is changed."""
     for name, module, plan in _shardable(target):
-        if not plan.fallback_reason(module):
-            for path, layer in _present(module, (*plan.columns, *plan.keys, *plan.rows)).items():
-                if type(layer) not in (nn.Linear, nn.Conv2d) and not isinstance(layer, RoundingLinear):
-                    raise OptimumExtError(f"Cannot shard {name}.{path}, a {type(layer)}. Merge adapters first.")
+        if not (plan.all_or_none or plan.fallback_reason(module)):
+            for path, layer in _foreign_layers(module, plan).items():
+                raise OptimumExtError(f"Cannot shard {name}.{path}, a {type(layer)}. Merge adapters first.")
     for model in patches.main_models(target).values():
         reasons = [_why_whole(module, plan) for _, module, plan in _shardable(model)]
         if all(reasons):
@@ -66,12 +85,15 @@ def check(target: patches.Target) -> None:
 def apply(target: patches.Target, device: torch.device, dtype: torch.dtype) -> None:
     layers = world.join_deepspeed(device).module_inject.layers
     world.share_random_state()
-    for _, module, plan in _shardable(target):
-        if reason := _why_whole(module, plan):
-            SHARDING.set(module, Sharding(kept_whole=reason))
-        else:
-            _shard(module, plan, layers, dtype)
     for model in patches.components(target).values():
+        why_model_whole = _why_model_whole(model)
+        for _, module, plan in _shardable(model):
+            if plan.all_or_none and why_model_whole:
+                SHARDING.set(module, Sharding(kept_whole=why_model_whole))
+            elif reason := _why_whole(module, plan):
+                SHARDING.set(module, Sharding(kept_whole=reason))
+            else:
+                _shard(module, plan, layers, dtype, kept_in_fp32(model, dtype))
         _shard_head(model, layers, dtype)
 
 
@@ -142,7 +164,7 @@ def _kv_heads(module: nn.Module, plan: Shard) -> int:
     return _heads(module, plan)
 
 
-def _shard(module: nn.Module, plan: Shard, layers: ModuleType, dtype: torch.dtype) -> None:
+def _shard(module: nn.Module, plan: Shard, layers: ModuleType, dtype: torch.dtype, fp32_names: set[str]) -> None:
     head_size, heads, kv_heads = plan.head_size(module), _heads(module, plan), _kv_heads(module, plan)
     queries, keys = share(heads, kv_heads, world.rank(), world.size())
 
@@ -176,12 +198,16 @@ def _shard(module: nn.Module, plan: Shard, layers: ModuleType, dtype: torch.dtyp
             module.set_submodule(path, _convolution(whole, weight, None, dtype))
             module.register_forward_hook(_all_reduced)
         else:
-            reducing: Any = _deepspeed_layer(layers.LinearAllreduce, weight, whole.bias, dtype)
+            row_dtype = torch.float32 if path in fp32_names else dtype
+            reducing: Any = _deepspeed_layer(layers.LinearAllreduce, weight, whole.bias, row_dtype)
             reducing.mp_group = torch.distributed.group.WORLD  # it adds the whole bias once, after the all-reduce
             module.set_submodule(path, reducing)
     for path, norm in _spanning_norms(module, plan).items():
         weight = _parameter_copy(norm.weight[features(len(norm.weight), queries, heads)], dtype)
         module.set_submodule(path, SpreadRMSNorm(weight, heads * head_size, norm.eps).eval())
+    for table in _present(module, plan.head_tables).values():
+        table.weight = _parameter_copy(table.weight[:, queries.start : queries.stop], dtype)
+        table.embedding_dim = len(queries)
     SHARDING.set(module, Sharding(heads=queries, inputs=inputs, outputs=outputs))
     for path, value in plan.counts(len(queries), len(keys), head_size).items():
         owner, _, attribute = path.rpartition(".")

@@ -25,8 +25,7 @@ def move(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
         warn(
             f"{len(unscaled)} layers, such as {unscaled[0]}, have FP8 weights with no scale. They are cast to {dtype}."
         )
-    keeps_some_in_fp32 = dtype == torch.float16 or (dtype == torch.bfloat16 and _is_diffusers(model))
-    fp32_names = set(getattr(model, "_keep_in_fp32_modules", None) or ()) if keeps_some_in_fp32 else set()
+    fp32_names = kept_in_fp32(model, dtype)
     ties = _tied_parameters(model)
     for path, module in model.named_modules():
         module_dtype = torch.float32 if fp32_names & set(path.split(".")) else dtype
@@ -39,6 +38,12 @@ def move(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
         module._apply(functools.partial(_cast_and_move, device, module_dtype, exceptions), recurse=False)
     for (owner, name), (first_owner, first_name) in ties:  # a move to another kind of device can cut them
         setattr(owner, name, getattr(first_owner, first_name))
+
+
+def kept_in_fp32(model: nn.Module, dtype: torch.dtype) -> set[str]:
+    """Name the modules and parameters that a model's library does not cast to `dtype`."""
+    keeps_some = dtype == torch.float16 or (dtype == torch.bfloat16 and _is_diffusers(model))
+    return set(getattr(model, "_keep_in_fp32_modules", None) or ()) if keeps_some else set()
 
 
 def _own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:

@@ -46,3 +46,5 @@ class Shard:
     # For layers and parameters that are laid out in some other way: which outputs go with these heads and key heads.
     outputs: Callable[[Any, range, range], Mapping[str, Sequence[int]]] = lambda module, heads, kv_heads: {}
     derived_sizes: Callable[[Any], dict[str, int]] = lambda module: {}  # attributes that follow from `counts`
+    head_tables: tuple[str, ...] = ()  # embeddings with a column for each head
+    all_or_none: bool = False  # whether one layer that cannot be split, such as an adapter's, keeps its model whole
