@@ -27,6 +27,7 @@ class CpuDevice(Device):
     name = "cpu"
     is_accelerator = False
     has_fp8 = True
+    keeps_weight_layouts = True
 
     def is_present(self) -> bool:
         return True

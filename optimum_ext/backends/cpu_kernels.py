@@ -1,5 +1,6 @@
 """A CPU's kernels: our own product for a few rows, and for more the fastest of torch's."""
 
+import functools
 import math
 import platform
 
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import compat
+from ..errors import warn
 from . import cpu_attention
 from .experts import Experts, Routing
 from .fused import FEW_TOKENS, Fuser, Projection
@@ -20,6 +22,7 @@ _INTEL = proc_field("/proc/cpuinfo", "vendor_id") == "GenuineIntel"
 _ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 _BF16_UNITS = _ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported() and torch.cpu._is_avx512_bf16_supported()
 _SMALL_WEIGHT = 1 << 16  # elements; below this, setting another kernel up costs more than it saves
+_FEW_PIXELS = 32  # in a batch; with fewer, transforming a convolution's filters costs more than it saves
 _AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 # MKL leaves cores idle on a short product, and on AMD never uses AVX-512. Its other long products beat oneDNN's.
 _ONEDNN_ROWS: float
@@ -80,6 +83,19 @@ class CpuKernels(Kernels):
             return torch.ops.mkldnn._linear_pointwise(hidden, weight, bias, "none", [], "")  # it has no backward pass
         return F.linear(hidden, weight, bias)
 
+    def convolution(self, states: Tensor, weight: Tensor, bias: Tensor | None, padding: tuple[int, ...]) -> Tensor:
+        dtype = states.dtype
+        if dtype != weight.dtype or torch.is_autocast_enabled("cpu"):
+            return super().convolution(states, weight, bias, padding)
+        if (wide := self.compute_dtype(dtype)) != dtype:
+            wide_bias = None if bias is None else bias.to(wide)
+            return self.convolution(states.to(wide), weight.to(wide), wide_bias, padding).to(dtype)
+        if not _suits_winograd(states, weight, bias, padding):
+            return super().convolution(states, weight, bias, padding)
+        if weight.ndim == 4:
+            return ops.convolve(states[:, :, None], weight[:, :, None], bias)[:, :, 0]
+        return ops.convolve(states, weight, bias)
+
     def experts(self, hidden: Tensor, routing: Routing, experts: Experts) -> Tensor:
         has_few_tokens_each = routing.expert_ids.numel() <= FEW_TOKENS * len(experts.down)
         if has_few_tokens_each and _allows_native(hidden) and ops.can_mix(experts) and ops.why_absent() is None:
@@ -113,3 +129,22 @@ def _is_native(hidden: Tensor, projection: Projection) -> bool:
     is_few = weight.numel() >= _SMALL_WEIGHT and 0 < hidden.numel() <= FEW_TOKENS * weight.shape[-1]
     is_valid = hidden.shape[-1:] == weight.shape[-1:] and (bias is None or bias.dtype == weight.dtype)
     return is_few and is_valid and ops.Product.fits(projection) and ops.why_absent() is None
+
+
+def _suits_winograd(states: Tensor, weight: Tensor, bias: Tensor | None, padding: tuple[int, ...]) -> bool:
+    """Whether the native convolution can take a call, and is the faster one. It leaves invalid calls to torch."""
+    if not _allows_native(states) or states.ndim != weight.ndim:
+        return False
+    is_3x3 = weight.shape[-2:] == (3, 3) and padding == (1, 1)
+    is_valid = states.shape[1] == weight.shape[1] and states.shape[2:-2] >= weight.shape[2:-2]
+    is_large = weight.numel() >= _SMALL_WEIGHT and states.numel() >= _FEW_PIXELS * weight.shape[1]
+    tensors = [weight] if bias is None else [weight, bias]
+    is_plain = all(tensor.dtype == torch.float32 and ops.is_plain(tensor.detach()) for tensor in tensors)
+    return is_3x3 and is_valid and is_large and is_plain and _has_native_convolution()
+
+
+@functools.cache
+def _has_native_convolution() -> bool:
+    if reason := ops.why_absent():
+        warn(f"Convolutions run in torch's kernels, which are slower than the native ones, because {reason}.")
+    return reason is None

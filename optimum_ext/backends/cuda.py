@@ -46,6 +46,7 @@ def _grouped_product(rows: Tensor, stack: Tensor, ends: Tensor) -> Tensor:
 class CudaDevice(Device):
     name = "cuda"
     trains_in_fp16 = True
+    keeps_weight_layouts = True
     collectives = "nccl"
 
 

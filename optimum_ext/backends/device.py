@@ -18,6 +18,8 @@ class Device:
     trains_in_fp16 = False
     has_fp8 = False
     has_float64_and_complex = True
+    # Whether a convolution's weight keeps its layout. Gaudi reorders it at first use, under a graph that slices it.
+    keeps_weight_layouts = False
     collectives = "gloo"  # torch.distributed's back end
 
     @property

@@ -74,6 +74,14 @@ class Kernels:
     def linear(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(hidden, weight, bias)
 
+    def convolution(self, states: Tensor, weight: Tensor, bias: Tensor | None, padding: tuple[int, ...]) -> Tensor:
+        """Convolve images or videos with a stride of one. `padding` is of rows and columns; frames get none."""
+        if weight.ndim == 4:
+            return F.conv2d(states, weight, bias, padding=padding)
+        if states.shape[2] == 1 and weight.shape[2] == 1:
+            return F.conv2d(states[:, :, 0], weight[:, :, 0], bias, padding=padding)[:, :, None]
+        return F.conv3d(states, weight, bias, padding=(0, *padding))
+
     def experts(self, hidden: Tensor, routing: Routing, experts: Experts) -> Tensor:
         """Sum the experts that each of [tokens, hidden size] states has chosen, by their weights, into a new tensor."""
         if hidden.is_cpu and not (torch.compiler.is_compiling() or torch.jit.is_tracing()):

@@ -265,6 +265,14 @@ def _narrow_weights(device: torch.device) -> float:
     return error(*logits) if api.report(ours).narrow_weight_bytes else 1.0
 
 
+@torch.no_grad()
+def _convolution(device: torch.device) -> float:
+    """Return the error of a 3x3 convolution that is large enough for the native kernel."""
+    layer = samples.randomized(torch.nn.Conv2d(90, 100, 3, padding=1))
+    images = torch.randn(2, 90, 21, 35, generator=torch.Generator().manual_seed(0))
+    return error(backends.of(device).kernels.convolution(images, layer.weight, layer.bias, (1, 1)), layer(images))
+
+
 def _drafts(device: torch.device) -> float:
     """Return the fraction of tokens that differ from stock's when a copy of the model drafts, or 1 if it did not."""
     stock = samples.decoder("llama")
@@ -346,6 +354,8 @@ def all_checks(device: torch.device) -> Iterator[Check]:
         yield Check(
             "native kernels, 16-bit weights", functools.partial(_narrow_weights, device), fp32_tolerance, remedy
         )
+        convolution = functools.partial(_convolution, device)
+        yield Check("native convolution", convolution, fp32_tolerance, "CXX=false, which turns the native kernels off")
     if "qwen3_5_text" in transformers.CONFIG_MAPPING:
         yield Check("recurrent state", functools.partial(_recurrent_state, device), fp32_tolerance, _NO_GRAPHS)
     yield Check("drafts", functools.partial(_drafts, device), 0, "no prompt_lookup_num_tokens or assistant_model")

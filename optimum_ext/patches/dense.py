@@ -22,7 +22,11 @@ def linear(self: nn.Linear, input: Tensor) -> Tensor:
 
 
 def convolution(self: nn.Conv2d, input: Tensor) -> Tensor:
-    wide = backends.of(input.device).kernels.compute_dtype(input.dtype)
+    kernels = backends.of(input.device).kernels
+    is_plain = self.stride == self.dilation == (1, 1) and self.groups == 1 and self.padding_mode == "zeros"
+    if is_plain and not isinstance(self.padding, str):
+        return kernels.convolution(input, self.weight, self.bias, self.padding)
+    wide = kernels.compute_dtype(input.dtype)
     if wide == input.dtype:
         return self._conv_forward(input, self.weight, self.bias)
     bias = None if self.bias is None else self.bias.to(wide)

@@ -5,6 +5,7 @@
 
 #include "adapters.h"
 #include "attention.h"
+#include "convolution.h"
 #include "experts.h"
 
 // Attention and a gated MLP, each after a norm and added to its input. The MLP may be absent.
@@ -123,6 +124,10 @@ extern "C" const char* run_layer(const Layer& layer, const Pages& pages, const P
 extern "C" const char* run_experts(
     const Experts& experts, const Routing& routing, const float* input, float* output, int threads) {
   return reporting([&] { mix(experts, routing, input, output, threads); });
+}
+
+extern "C" const char* convolve(const Convolution& convolution, int threads) {
+  return reporting([&] { winograd::Pass(convolution, threads).run(); });
 }
 
 // Says whether `narrow` holds the very values of `wide`, bit for bit.

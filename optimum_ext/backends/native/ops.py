@@ -70,11 +70,19 @@ class _Routing(ctypes.Structure):
     _fields_ = [("expert_ids", c_void_p), ("weights", c_void_p), ("tokens", c_int64), ("top_k", c_int64)]
 
 
+class _Convolution(ctypes.Structure):
+    _fields_ = [
+        *((name, c_void_p) for name in ("input", "weight", "bias", "output")),
+        *((name, c_int64) for name in ("batch", "channels", "filters", "frames", "depth", "height", "width")),
+    ]
+
+
 _SIGNATURES = {  # the arguments before the number of threads, and the result
     "project": ([POINTER(_Projection), c_void_p, c_void_p, c_int64, c_int64], c_char_p),
     "attend": ([POINTER(_Heads), POINTER(_Pages), POINTER(_Pool), c_void_p, c_void_p], c_char_p),
     "run_layer": ([POINTER(_Layer), POINTER(_Pages), POINTER(_Pool), *[c_void_p] * 5], c_char_p),
     "run_experts": ([POINTER(_Experts), POINTER(_Routing), c_void_p, c_void_p], c_char_p),
+    "convolve": ([POINTER(_Convolution)], c_char_p),
     "same_values": ([c_void_p, POINTER(_Array), c_int64], c_bool),
 }
 
@@ -191,6 +199,24 @@ class Product:
         addresses = _address(hidden, (*leading, self.width), dtype), output.data_ptr()
         _call("project", self._projection, *addresses, WEIGHT_DTYPES[dtype], leading.numel())
         return output
+
+
+def convolve(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Convolve [B, C, T, H, W] with [K, C, D, 3, 3] in fp32. Rows and columns are padded by one, and frames are not."""
+    batch, channels, length, height, width = states.shape
+    filters, _, depth, _, _ = weight.shape
+    frames = length - depth + 1
+    _require(min(*states.shape, *weight.shape, frames) > 0, "a convolution with inputs and outputs")
+    states = states.contiguous()
+    output = states.new_empty(batch, filters, frames, height, width)
+    addresses = (
+        _address(states, states.shape, torch.float32),
+        _address(weight, (filters, channels, depth, 3, 3), torch.float32),
+        None if bias is None else _address(bias, (filters,), torch.float32),
+        output.data_ptr(),
+    )
+    _call("convolve", _Convolution(*addresses, batch, channels, filters, frames, depth, height, width))
+    return output
 
 
 class Pages:
