@@ -1,6 +1,7 @@
 """The diffusion workloads."""
 
 import contextlib
+import functools
 import itertools
 import multiprocessing
 import os
@@ -14,11 +15,14 @@ import diffusers
 import numpy as np
 import torch
 from diffusers import DiffusionPipeline
+from PIL import Image
 
 from .. import api, backends, patches
 from ..errors import OptimumExtError
+from ..io.images import SAMPLE_IMAGE, load_image
 from ..loading import from_pretrained
 from ..loading.device_config import OptimizeOptions
+from ..loading.pipeline_checkpoint import PipelineCheckpoint
 from ..testing import samples
 from . import real_shapes
 from .harness import BenchConfig, RunResult, Workload
@@ -26,40 +30,54 @@ from .harness import BenchConfig, RunResult, Workload
 
 def _generate(pipe: DiffusionPipeline, **options: object) -> torch.Tensor:
     pipe.set_progress_bar_config(disable=True)
-    return pipe("a lighthouse", generator=torch.Generator().manual_seed(0), output_type="pt", **options).images.cpu()
+    generator = torch.Generator().manual_seed(0)
+    return pipe(prompt="a lighthouse", generator=generator, output_type="pt", **options).images.cpu()
+
+
+def load(config: BenchConfig, make: Callable[[], DiffusionPipeline], optimized: bool) -> DiffusionPipeline:
+    """Put the workload's pipeline, or the user's own, on the device."""
+    if config.model:
+        pipe = PipelineCheckpoint(config.model).load(diffusers.DiffusionPipeline, config.dtype)
+    else:
+        pipe = make()
+    if optimized:
+        api.optimize(pipe, **config.options)
+    for model in patches.components(pipe).values():  # `pipe.to("hpu")` would also change the process's settings
+        model.to(config.device)
+    return pipe
+
+
+def depth(config: BenchConfig) -> int:
+    return 1 if config.on_cpu else 4
 
 
 def _image_workload(
-    config: BenchConfig, make: Callable[[], DiffusionPipeline], side_pixels: int, target: float
+    config: BenchConfig,
+    make: Callable[[], DiffusionPipeline],
+    side_pixels: int,
+    target: float | None,
+    options_for: Callable[[int], dict[str, object]] = lambda pixels: {},
 ) -> Workload:
     """Time a whole pipeline call: text encoders, denoising steps and the VAE. A CPU gets less work."""
     pixels, steps = side_pixels, 20
     if config.on_cpu:
         pixels, steps, target = 256, 4, 1.0
     row = f"{pixels} px, {steps} steps"
+    options = options_for(pixels)
 
     def build(side: str) -> Callable[[], RunResult]:
-        pipe = (
-            from_pretrained.pretrained(diffusers.DiffusionPipeline, config.model, config.dtype)
-            if config.model
-            else make()
-        )
-        if side == "ours":
-            api.optimize(pipe, **config.options)
-        for model in pipe.components.values():  # `pipe.to("hpu")` would also change the process's settings
-            if isinstance(model, torch.nn.Module):
-                model.to(config.device)
+        pipe = load(config, make, optimized=side == "ours")
         if side == "compiled":
             patches.main_model(pipe).compile()
 
         def run() -> RunResult:
             started = config.clock()
-            image = _generate(pipe, height=pixels, width=pixels, num_inference_steps=steps)
+            image = _generate(pipe, height=pixels, width=pixels, num_inference_steps=steps, **options)
             return RunResult(image, {row: config.clock() - started})
 
         return run
 
-    return Workload(build, {row: target}, {row: 1}, compilable=True)
+    return Workload(build, {row: target}, {row: 1}, compilable=True, memory_target=1.1 if config.on_cpu else None)
 
 
 def sd15(config: BenchConfig) -> Workload:
@@ -71,15 +89,37 @@ def sdxl(config: BenchConfig) -> Workload:
 
 
 def flux(config: BenchConfig) -> Workload:
-    return _image_workload(
-        config, lambda: real_shapes.flux(config.dtype, config.device, 1 if config.on_cpu else 4), 1024, 1.5
-    )
+    return _image_workload(config, lambda: real_shapes.flux(config.dtype, config.device, depth(config)), 1024, 1.5)
 
 
 def sd35(config: BenchConfig) -> Workload:
-    return _image_workload(
-        config, lambda: real_shapes.sd3_5(config.dtype, config.device, 1 if config.on_cpu else 4), 1024, 1.5
-    )
+    return _image_workload(config, lambda: real_shapes.sd3_5(config.dtype, config.device, depth(config)), 1024, 1.5)
+
+
+def _source(pixels: int) -> Image.Image:
+    return load_image(str(SAMPLE_IMAGE)).resize((pixels, pixels))
+
+
+def kontext(config: BenchConfig) -> Workload:
+    def options(pixels: int) -> dict[str, object]:
+        return {"image": _source(pixels), "max_area": pixels**2, "_auto_resize": False}
+
+    make = functools.partial(real_shapes.kontext, config.dtype, config.device, depth(config))
+    return _image_workload(config, make, 1024, None, options)
+
+
+def klein(config: BenchConfig) -> Workload:
+    def options(pixels: int) -> dict[str, object]:
+        layers = {} if config.model else {"text_encoder_out_layers": (1, 2, 3)}
+        return {"image": _source(pixels), "guidance_scale": 1.0, **layers}
+
+    make = functools.partial(real_shapes.klein, config.dtype, config.device, depth(config))
+    return _image_workload(config, make, 1024, None, options)
+
+
+def z_image(config: BenchConfig) -> Workload:
+    make = functools.partial(real_shapes.z_image, config.dtype, config.device, depth(config))
+    return _image_workload(config, make, 1024, None, lambda pixels: {"guidance_scale": 0.0})
 
 
 @dataclass

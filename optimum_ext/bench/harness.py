@@ -93,6 +93,7 @@ class Workload:
     dtype: torch.dtype | None = None  # in place of the config's
     ceilings: dict[str, float] = field(default_factory=dict)  # row: the most seconds; such a row has no baseline
     reads_targets: dict[str, float] = field(default_factory=dict)  # row: the most reads of its bytes that it may take
+    memory_target: float | None = None  # the most that our peak may be, as a multiple of the baseline's
     close: Callable[[], None] = lambda: None
 
 
@@ -118,6 +119,7 @@ class TableRow(TypedDict, total=False):
     limit: str | None  # "bandwidth" or "arithmetic"
     share: float | None  # of that limit, which ours reaches
     reads_target: float | None  # the most that 1 / share should be
+    memory_target: float | None  # the most that our peak should be, as a multiple of the baseline's
     seconds: float
     ceiling: float
 
@@ -237,6 +239,7 @@ def measure(
             record["compiled"] = timing("compiled", row)
         seconds = record["ours"]["seconds"]
         record.update({"speedup": record["stock"]["seconds"] / seconds, "target": target, "limit": None, "share": None})
+        record["memory_target"] = workload.memory_target
         if row in first["ours"].bytes_read:
             record["limit"] = "bandwidth"
             record["share"] = first["ours"].bytes_read[row] / seconds / statistics.median(bandwidths)
@@ -284,17 +287,24 @@ def _format_comparison(row: TableRow) -> str:
     if row["target"] is not None:
         verdict = "met" if row["speedup"] >= row["target"] else "missed"
         target = f"{row['target']:g}, {verdict}"
-    peaks = (row["ours"]["peak_bytes"], row["stock"]["peak_bytes"])
     cells = [
         f"{row['workload']}: {row['row']}",
         baseline,
         _format_timing(row["ours"]),
         f"{row['speedup']:.2f}",
         target,
-        " / ".join(f"{peak / 2**30:.2f}" for peak in peaks if peak),
+        _format_peaks(row),
         _format_limit(row),
     ]
     return f"| {' | '.join(cells)} |"
+
+
+def _format_peaks(row: TableRow) -> str:
+    ours, baseline = row["ours"]["peak_bytes"], row["stock"]["peak_bytes"]
+    text = " / ".join(f"{peak / 2**30:.2f}" for peak in (ours, baseline) if peak)
+    if target := row.get("memory_target"):
+        text += f" ({target:g} times, {'met' if ours <= target * baseline else 'missed'})"
+    return text
 
 
 def _format_limit(row: TableRow) -> str:

@@ -148,6 +148,41 @@ def flux(dtype: torch.dtype, device: torch.device, depth: int) -> D.FluxPipeline
     return D.FluxPipeline(scheduler, vae, clip, tokenizer, _t5_xxl(dtype, device), tokenizer, transformer)
 
 
+def kontext(dtype: torch.dtype, device: torch.device, depth: int) -> D.FluxKontextPipeline:
+    return D.FluxKontextPipeline(**flux(dtype, device, depth).components)
+
+
+def _qwen3_4b(dtype: torch.dtype, device: torch.device) -> T.Qwen3ForCausalLM:
+    """Build Qwen3-4B with 3 of its 36 layers. The vocabulary is cut alike, so that the head keeps its share."""
+    widths = {"hidden_size": 2560, "intermediate_size": 9728, "num_key_value_heads": 8}
+    config = T.Qwen3Config(num_hidden_layers=3, vocab_size=151936 * 3 // 36, **widths)
+    return _with_random_weights(lambda: T.Qwen3ForCausalLM(config), dtype, device)
+
+
+def _chat_tokenizer() -> T.PreTrainedTokenizerFast:
+    return samples.tokenizer(chat_template="{{ messages[0]['content'] }}")
+
+
+def klein(dtype: torch.dtype, device: torch.device, depth: int) -> D.DiffusionPipeline:
+    """Build FLUX.2 klein 4B at its real widths, with `depth` of its 5 double blocks and four single ones to each."""
+    layers = {"num_layers": depth, "num_single_layers": 4 * depth}
+    widths = {"num_attention_heads": 24, "joint_attention_dim": 3 * 2560, "guidance_embeds": False}
+    transformer = _with_random_weights(lambda: D.Flux2Transformer2DModel(**layers, **widths), dtype, device)
+    vae = _with_random_weights(D.AutoencoderKLFlux2, dtype, device)
+    scheduler = D.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
+    text = _qwen3_4b(dtype, device)
+    return D.Flux2KleinPipeline(scheduler, vae, text, _chat_tokenizer(), transformer, is_distilled=True)
+
+
+def z_image(dtype: torch.dtype, device: torch.device, depth: int) -> D.DiffusionPipeline:
+    """Build Z-Image at its real widths, with twice `depth` of its 30 blocks, and one of the 2 in each refiner."""
+    layers = {"n_layers": 2 * depth, "n_refiner_layers": 1}
+    transformer = _with_random_weights(lambda: D.ZImageTransformer2DModel(**layers), dtype, device)
+    vae = _vae(dtype, device, latent_channels=16, shift_factor=0.1159)
+    scheduler = D.FlowMatchEulerDiscreteScheduler(shift=3.0)
+    return D.ZImagePipeline(scheduler, vae, _qwen3_4b(dtype, device).model, _chat_tokenizer(), transformer)
+
+
 def sd3_5(dtype: torch.dtype, device: torch.device, depth: int) -> D.StableDiffusion3Pipeline:
     """Build SD3.5 Large at its real widths, with three times `depth` of its 38 blocks, and 2 layers in each CLIP."""
     sizes = {"num_attention_heads": 38, "caption_projection_dim": 2432, "pos_embed_max_size": 192}

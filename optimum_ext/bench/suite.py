@@ -43,6 +43,11 @@ WORKLOADS = {  # name: the module that holds it
     "sdxl": "diffusion",
     "flux": "diffusion",
     "sd35": "diffusion",
+    "kontext": "diffusion",
+    "klein": "diffusion",
+    "z-image": "diffusion",
+    "first-block-cache": "step_caches",
+    "mag-cache": "step_caches",
     "saved-graphs": "diffusion",
     "train": "training",
 }
@@ -61,10 +66,16 @@ _MODELS = {  # of the workloads that have another
     "sdxl": "SDXL, with random weights",
     "flux": "FLUX.1-dev's widths, with random weights",
     "sd35": "SD3.5 Large's widths, with random weights",
+    "kontext": "FLUX.1 Kontext's widths, with random weights",
+    "klein": "FLUX.2 klein 4B's widths, with random weights",
+    "z-image": "Z-Image's widths, with random weights",
+    "first-block-cache": "FLUX.1-dev's widths, with random weights",
+    "mag-cache": "FLUX.1-dev's widths, with random weights",
     "saved-graphs": "a toy pipeline",
     "train": "SDXL, with random weights",
 }
-_TAKE_NO_OTHER_MODEL = ("decode-qwen", "experts", "qwen-vl", "qwen35", "llava-7b")
+_TAKE_NO_OTHER_MODEL = ("decode-qwen", "experts", "qwen-vl", "qwen35", "llava-7b", "first-block-cache", "mag-cache")
+_DIFFUSERS_CLASSES = {"klein": "Flux2KleinPipeline", "z-image": "ZImagePipeline", "mag-cache": "MagCacheConfig"}
 _TOO_LARGE_FOR_A_CPU = ("llava-7b", "mixed-7b", "sdxl")
 
 
@@ -73,7 +84,9 @@ def run(names: list[str], config: "BenchConfig", json_path: str | None) -> "list
     from . import harness
 
     if config.model and (fixed := [name for name in names if name in _TAKE_NO_OTHER_MODEL]):
-        raise OptimumExtError(f"{', '.join(fixed)} cannot time your own model. Use answer or decode for that.")
+        raise OptimumExtError(f"{', '.join(fixed)} cannot time your own model. Use answer, decode or flux for that.")
+    if absent := sorted(_not_in_diffusers() & set(names)):
+        raise OptimumExtError(f"The installed diffusers is too old for {', '.join(absent)}.")
     versions = {name: importlib.metadata.version(name) for name in ("torch", "transformers", "diffusers")}
     device = f"{config.device} ({config.backend.device.card_name()}), {str(config.dtype).removeprefix('torch.')}"
     logger.info("%s; %s\n", device, ", ".join(f"{name} {version}" for name, version in versions.items()))
@@ -93,8 +106,14 @@ def run(names: list[str], config: "BenchConfig", json_path: str | None) -> "list
     return rows
 
 
+def _not_in_diffusers() -> set[str]:
+    import diffusers
+
+    return {name for name, class_name in _DIFFUSERS_CLASSES.items() if class_name not in dir(diffusers)}
+
+
 def _suitable_workloads(config: "BenchConfig") -> list[str]:
-    unsuitable: set[str] = set()
+    unsuitable = _not_in_diffusers()
     if config.on_cpu:
         unsuitable.update(_TOO_LARGE_FOR_A_CPU)
     if config.backend.graphs.saves != "packages":
