@@ -10,6 +10,7 @@ MAX_GRAPHS = 64
 MIN_TEMPERATURE = 1e-5  # a lower temperature would overflow, so it means greedy decoding
 DEFAULT_PDF_DPI = 144  # a letter or A4 page is then about 1,200 by 1,650 pixels
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".webm", ".mkv", ".gif")
+STEP_CACHE_THRESHOLDS = {"first_block": 0.05, "mag": 0.06}  # diffusers' defaults
 SCHEDULERS = {  # the commands' name: diffusers' class
     "default": None,
     "ddim": "DDIMScheduler",

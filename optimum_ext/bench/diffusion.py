@@ -36,10 +36,7 @@ def _generate(pipe: DiffusionPipeline, **options: object) -> torch.Tensor:
 
 def load(config: BenchConfig, make: Callable[[], DiffusionPipeline], optimized: bool) -> DiffusionPipeline:
     """Put the workload's pipeline, or the user's own, on the device."""
-    if config.model:
-        pipe = PipelineCheckpoint(config.model).load(diffusers.DiffusionPipeline, config.dtype)
-    else:
-        pipe = make()
+    pipe = PipelineCheckpoint(config.model).load(diffusers.DiffusionPipeline, config.dtype) if config.model else make()
     if optimized:
         api.optimize(pipe, **config.options)
     for model in patches.components(pipe).values():  # `pipe.to("hpu")` would also change the process's settings

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, TypeVar
 from ..errors import OptimumExtError, warn
 from ..io.json_types import JsonObject
 from ..launch import gaudi_environment, spawn
-from ..options import GRAPH_MODES
+from ..options import GRAPH_MODES, STEP_CACHE_THRESHOLDS
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -144,6 +144,22 @@ SINGLE_FILE_CONFIG = "for one .safetensors file: a folder or hub name with its c
 def add_checkpoint_flags(add: Callable[..., Action]) -> None:
     add("--variant", help="of the checkpoint's files, such as fp16")
     add("--single_file_config", help=SINGLE_FILE_CONFIG)
+
+
+def add_step_cache_flags(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("step cache", "Skip denoising steps that add little. The image changes.")
+    add = group.add_argument
+    add("--step_cache", choices=STEP_CACHE_THRESHOLDS, help="diffusers' first-block cache or MagCache (default: none)")
+    defaults = ", ".join(f"{threshold} for {kind}" for kind, threshold in STEP_CACHE_THRESHOLDS.items())
+    add("--step_cache_threshold", type=amount, help=f"a higher one skips more (default: {defaults})")
+    add("--mag_ratios", nargs="+", type=rate, metavar="RATIO", help="from MagCache's calibration; FLUX.1 needs none")
+
+
+def check_step_cache_flags(args: Namespace) -> None:
+    if args.step_cache_threshold is not None and not args.step_cache:
+        raise OptimumExtError("--step_cache_threshold needs --step_cache.")
+    if args.mag_ratios and args.step_cache != "mag":
+        raise OptimumExtError("--mag_ratios needs --step_cache mag.")
 
 
 def add_draft_flags(parser: ArgumentParser) -> None:

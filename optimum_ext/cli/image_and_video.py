@@ -51,6 +51,7 @@ def _add_shared_flags(parser: ArgumentParser, model: str | None, prompt: str | N
     add("--profiling_warmup_steps", type=non_negative_int, default=0, help="denoising steps before the profiler starts")
     add("--profiling_steps", type=non_negative_int, default=0, help="denoising steps to trace, into the output folder")
     add("--pipeline_save_dir", help="also save the pipeline, with its adapters merged")
+    flags.add_step_cache_flags(parser)
     flags.add_device_flags(parser)
     flags.add_always_on(
         parser, {"--optimize": "the pipeline is optimized", "--use_cpu_rng": "noise is drawn on the CPU"}
@@ -106,6 +107,7 @@ def _check_flags(args: Namespace) -> None:
         raise OptimumExtError("--strength must be at most 1, and leave at least one of --num_inference_steps.")
     if args.lora_scale is not None and not (args.lora_id or getattr(args, "lora_id_2", None)):
         raise OptimumExtError("--lora_scale needs --lora_id.")
+    flags.check_step_cache_flags(args)
     if bool(args.height) != bool(args.width):
         warn("--height and --width count only together, so the model's own size is used.")
         args.height = args.width = 0
@@ -142,4 +144,6 @@ def run(args: Namespace) -> None:
     if result:
         print(f"{result.count} {result.noun}(s) in {result.folder}\n")
         print(console.describe_device(result.report))
+        if args.step_cache:
+            print(f"skipped steps: {result.report.skipped_steps}")
         print(f"{result.noun}s/s:      {result.throughput:.3f}")

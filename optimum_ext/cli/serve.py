@@ -81,6 +81,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--guidance_scale", type=flags.amount, help="unless a request says (default: the pipeline's)")
     add("--true_cfg_scale", type=flags.amount, help="the same, for Qwen-Image and Flux")
     flags.add_checkpoint_flags(add)
+    flags.add_step_cache_flags(parser)
     flags.add_draft_flags(parser)
     flags.add_device_flags(parser)
 
@@ -107,6 +108,7 @@ def run(args: Namespace) -> None:
         raise OptimumExtError("The API key must be printable ASCII with no spaces, and not empty.")
     if args.api_key and args.no_api_key:
         raise OptimumExtError(f"--no_api_key disagrees with the key in --api_key or {KEY_VARIABLE}. Give one of them.")
+    flags.check_step_cache_flags(args)
     flags.resolve_graph_mode(args)
     config = _config(args)
     from ..server import lifecycle

@@ -39,6 +39,10 @@ def _lines(findings: Findings) -> Iterator[str]:
     yield ""
     yield _labelled("stock", _time(findings.stock_timings[0], findings.unit))
     yield _labelled("optimum-ext", _time(findings.our_timing, findings.unit))
+    if isinstance(figures, ImageFigures) and (cache := figures.step_cache):
+        yield _labelled("step cache", f"{cache.skipped_steps} step(s) skipped; all figures above are without it")
+        yield _labelled("  speed-up", f"{cache.speedup:.2f} times, against no cache")
+        yield _labelled("  lowest PSNR", f"{cache.lowest_psnr:.1f} dB, against no cache")
     for reason in findings.slow_path:
         yield _labelled("slow path", reason)
     if not findings.slow_path:

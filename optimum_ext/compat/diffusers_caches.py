@@ -23,6 +23,17 @@ def hook_of(block: nn.Module) -> Any:
     return next(filter(kind_of, hooks.values()), None)
 
 
+def config_of(model: nn.Module) -> Any:
+    """Return what `enable_cache` was given. MagCache's hooks read it at every step."""
+    return model._cache_config
+
+
+def flux_mag_ratios() -> Tensor:
+    from diffusers.hooks.mag_cache import FLUX_MAG_RATIOS
+
+    return FLUX_MAG_RATIOS
+
+
 def state_of(block: nn.Module) -> Any:
     """Return what the cache keeps for the guidance pass that the pipeline has named, or None if it names none."""
     try:

@@ -16,6 +16,7 @@ from diffusers import DiffusionPipeline, ModelMixin
 from .. import compat
 from ..compat.transformers_processors import is_processor_class
 from ..errors import OptimumExtError
+from ..patches.targets import DENOISERS
 from . import from_pretrained, processors
 
 _TEXT_ENCODER_PREFIXES = ("cond_stage_model", "conditioner", "text_encoders")
@@ -72,6 +73,12 @@ class PipelineCheckpoint:
     @property
     def class_name(self) -> str:
         return self.index["_class_name"]
+
+    @property
+    def denoiser_classes(self) -> list[str]:
+        """The class of its UNet or transformer. Wan 2.2 has two."""
+        entries = [self.index.get(name) for name in DENOISERS]  # an entry is [library, class]
+        return [entry[1] for entry in entries if entry and entry[1]]
 
     def load(
         self, pipeline_class: type[DiffusionPipeline], dtype: torch.dtype, **components: torch.nn.Module | None

@@ -85,6 +85,11 @@ def denoiser_of(module: nn.Module) -> Denoiser:
     return (_DENOISERS | _TEXT_ENCODERS)[origin(module)](module)
 
 
+def step_caches_of(class_name: str) -> tuple[str, ...]:
+    """Return the kinds of step cache that a denoiser class runs in graphs."""
+    return _DENOISERS.get(class_name, Denoiser).step_caches
+
+
 def pipeline_family(class_name: str) -> str | None:
     """Return the key in `PIPELINES` of a supported pipeline class."""
     for name, spec in PIPELINES.items():

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from diffusers import DiffusionPipeline
 
 Target: TypeAlias = "nn.Module | DiffusionPipeline"
-_DENOISERS = ("unet", "transformer", "transformer_2")
+DENOISERS = ("unet", "transformer", "transformer_2")
 
 
 def components(target: Target) -> dict[str, nn.Module]:
@@ -27,7 +27,7 @@ def main_models(target: Target) -> dict[str, nn.Module]:
     """Return a pipeline's denoisers, of which Wan 2.2 has two, or the model itself."""
     parts = components(target)
     first = next(iter(parts))
-    return {name: parts[name] for name in _DENOISERS if name in parts} or {first: parts[first]}
+    return {name: parts[name] for name in DENOISERS if name in parts} or {first: parts[first]}
 
 
 def main_model(target: Target) -> nn.Module:

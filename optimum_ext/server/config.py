@@ -7,12 +7,13 @@ from ..errors import OptimumExtError
 from ..io.json_types import JsonObject
 from ..loading.device_config import DeviceConfig
 from ..loading.drafts import DraftConfig
+from ..loading.step_caches import StepCacheConfig
 
 SMALL_BATCH = 16  # the default, except for chat on a card
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServeConfig(DeviceConfig, DraftConfig):
+class ServeConfig(DeviceConfig, DraftConfig, StepCacheConfig):
     model_name_or_path: str
     served_model_name: str | None
     token: str | None = field(repr=False)

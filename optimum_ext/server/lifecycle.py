@@ -34,6 +34,7 @@ _IMAGE_FLAGS = (
     "num_inference_steps",
     "guidance_scale",
     "true_cfg_scale",
+    "step_cache",
     "variant",
     "single_file_config",
 )

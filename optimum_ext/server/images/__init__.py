@@ -6,7 +6,7 @@ from PIL.Image import Image
 
 from ... import api
 from ...diffusion import pipeline, supported
-from ...loading import adapters, pipelines
+from ...loading import adapters, pipelines, step_caches
 from ...loading.device_config import OptimizeOptions, builds_graphs
 from ...loading.pipeline_checkpoint import PipelineCheckpoint
 from ..config import ServeConfig
@@ -19,10 +19,12 @@ def load(config: ServeConfig, options: OptimizeOptions) -> Service[ImageItem, Im
     checkpoint = PipelineCheckpoint(
         config.model_name_or_path, config.variant, config.single_file_config, token=config.token
     )
+    step_caches.check(config, checkpoint)
     pipes = pipelines.load_for_images(checkpoint, options["dtype"])
     first, *others = pipes.values()
     if config.lora_id:
         adapters.merge_into_pipeline(first, config.lora_id, token=config.token)
+    step_caches.enable(config, pipes.values())
     api.optimize(first, **options)
     for pipe in others:  # their models are ready, and sharded or quantized ones cannot be optimized twice
         if pipe is not first and supported.family_of(pipe):

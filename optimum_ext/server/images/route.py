@@ -8,7 +8,9 @@ from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 from PIL.Image import Image
 
+from ... import patches
 from ...compat import accepts
+from ...diffusion.network import NetworkRuntime
 from ...io.images import to_base64
 from ...loading import guidance, source_images
 from ...loading.source_images import Size, Sources
@@ -31,6 +33,9 @@ class ImageRoute(ModelRoute[ImageItem, Image]):
         super().__init__(config, dispatcher, metrics)
         self.worker = worker
         self.decoders = PreprocessorPool(None, config, metrics)
+        if config.step_cache:
+            denoisers = [NetworkRuntime.of(model) for model in patches.main_models(worker.model).values()]
+            metrics.total("skipped_steps", "By the step cache", lambda: sum(one.skipped_steps for one in denoisers))
         self.endpoints = {}
         if "Text2Image" in worker.pipes:
             self.endpoints["/v1/images/generations"] = Endpoint("Make images", ImageRequest, self.generate)

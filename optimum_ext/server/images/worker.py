@@ -9,9 +9,10 @@ from diffusers import DiffusionPipeline
 from PIL import Image
 
 from ...errors import OptimumExtError, warn
-from ...loading import guidance, pipelines, source_images
+from ...loading import guidance, pipelines, source_images, step_caches
 from ...loading.pipeline_prompts import PromptEscaper
 from ...loading.source_images import Size, Sources
+from ...loading.step_caches import StepCacheConfig
 from ..config import ServeConfig
 from ..dispatch import Worker, WorkerOutput
 
@@ -41,6 +42,7 @@ class ImageWorker(Worker[ImageItem, Image.Image]):
         """`pipes` has a pipeline for each task. They share their components."""
         super().__init__(next(iter(pipes.values())), 1)
         self.pipes = pipes
+        self.config = config
         self.running = set()
         self.builds_graphs = builds_graphs
         self.escaper = PromptEscaper(self.model)
@@ -68,6 +70,7 @@ class ImageWorker(Worker[ImageItem, Image.Image]):
 
     def _warm_up_for(self, task: str, size: Size | None) -> Image.Image:
         """Run with and without guidance, which doubles the batch."""
+        skips_steps = StepCacheConfig(step_cache=self.config.step_cache, mag_ratios=[1.0])
         sources = Sources()
         if size and task != "Text2Image":
             mask = Image.new("L", size, "white") if task == "Inpainting" else None
@@ -78,7 +81,7 @@ class ImageWorker(Worker[ImageItem, Image.Image]):
                 "num_inference_steps": _WARM_UP_STEPS,
                 "guidance_scale": guidance_scale,
             }
-            image = self._generate(ImageItem(task, kwargs, size, sources, 0))
+            image = self._generate(ImageItem(task, kwargs, size, sources, 0), skips_steps)
         return image
 
     def abort(self, item_id: int) -> None:
@@ -90,7 +93,7 @@ class ImageWorker(Worker[ImageItem, Image.Image]):
         item = self.take(item_id)
         self.running = {item_id}
         try:
-            return [WorkerOutput(item_id, self._generate(item, self._stop_if_abandoned))]
+            return [WorkerOutput(item_id, self._generate(item, self.config, self._stop_if_abandoned))]
         except _Abandoned:
             return []
         except OptimumExtError as error:
@@ -104,12 +107,15 @@ class ImageWorker(Worker[ImageItem, Image.Image]):
             raise _Abandoned
         return tensors
 
-    def _generate(self, item: ImageItem, callback: Callable[..., object] | None = None) -> Image.Image:
+    def _generate(
+        self, item: ImageItem, step_cache: StepCacheConfig, callback: Callable[..., object] | None = None
+    ) -> Image.Image:
         pipe = self.pipes[item.task]
         kwargs: dict[str, str | float] = {**self.defaults, **item.pipeline_kwargs}
         if float(kwargs.get("true_cfg_scale", 0)) > 1:
             kwargs.setdefault("negative_prompt", " ")  # without one, there would be no guidance
         kwargs |= {name: self.escaper(text) for name, text in kwargs.items() if isinstance(text, str)}
+        step_caches.fit_to_call(step_cache, pipe, kwargs)
         output = pipelines.call(
             pipe,
             **(guidance.defaults(pipe) | kwargs),

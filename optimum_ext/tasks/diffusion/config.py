@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from ...loading.device_config import DeviceConfig
 from ...loading.pipeline_checkpoint import PipelineCheckpoint
+from ...loading.step_caches import StepCacheConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +18,7 @@ class VideoConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DiffusionConfig(DeviceConfig):
+class DiffusionConfig(DeviceConfig, StepCacheConfig):
     model_name_or_path: str
     variant: str | None
     single_file_config: str | None

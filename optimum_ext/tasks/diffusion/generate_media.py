@@ -19,7 +19,7 @@ from ...errors import OptimumExtError, warn
 from ...io import files, folders
 from ...io.images import display_name, load_image
 from ...io.json_types import JsonObject
-from ...loading import adapters, noise_schedulers, pipelines, source_images
+from ...loading import adapters, noise_schedulers, pipelines, source_images, step_caches
 from ...loading.device_config import OptimizeOptions, builds_graphs
 from ...loading.prompter import warn_about_special_tokens
 from ...parallel import process_groups, world
@@ -125,6 +125,7 @@ def run(config: DiffusionConfig) -> MediaResult | None:
     folder = files.make_folder(f"{Path(config.image_save_dir)}{assignment.folder_suffix}")
 
     pipe = load_pipeline(config, options["dtype"])
+    step_caches.enable(config, [pipe])
     caller = pipeline_inputs.PipelineCaller(pipe, config, sources, requests[0], keeps_one_shape)
     texts = dict.fromkeys(text for request in requests for key, text in request.inputs.items() if "prompt" in key)
     if not pipelines.spec_of(pipe).templates_prompts:
@@ -169,10 +170,13 @@ def run(config: DiffusionConfig) -> MediaResult | None:
             "device": report.device,
             "mode": report.mode,
             "graphs_built": report.graphs_built,
+            "skipped_steps": report.skipped_steps,
             "blanked": writer.blanked,
         }
         suffix = "" if assignment.folder_suffix or rank == 0 else assignment.file_suffix
         files.write_json(folder / f"results{suffix}.json", results)
+    if config.step_cache and work and not report.skipped_steps and assignment.writes:
+        warn("--step_cache skipped no step. A higher --step_cache_threshold skips more.")
     if writer.blanked:
         warn(f"The safety checker blanked {len(writer.blanked)} image(s), which the results list.")
     return MediaResult(noun, len(writer.names), folder, throughput, report) if rank == 0 else None
@@ -194,6 +198,10 @@ def _recorded_settings(pipe: DiffusionPipeline, caller: pipeline_inputs.Pipeline
     }
     if config.lora_id_2:
         settings["lora_2"] = config.lora_id_2
+    if config.step_cache:
+        settings |= {"step_cache": config.step_cache, "step_cache_threshold": config.threshold}
+    if config.mag_ratios:
+        settings["mag_ratios"] = list(config.mag_ratios)
     if config.source_images:
         settings["sources"] = [display_name(source) for source in config.source_images]
     for name, source in {"mask": config.mask_image, "control_image": config.control_image}.items():
@@ -216,7 +224,8 @@ def settle(config: DiffusionConfig) -> DiffusionConfig:
     limit = source_images.max_sources(pipeline_class, bool(config.mask_image))
     if len(config.source_images) > limit:
         raise OptimumExtError(f"--src_image_path has {len(config.source_images)} images, and {name} takes {limit}.")
-    if config.lora_id_2 and not _has_two_transformers(config):
+    step_caches.check(config, config.checkpoint)
+    if config.lora_id_2 and len(config.checkpoint.denoiser_classes) < 2:
         raise OptimumExtError(f"{config.model_name_or_path} has no second transformer for --lora_id_2. Use --lora_id.")
     if config.batch_size > 1 and not pipelines.spec_of(pipeline_class).takes_batches:
         warn(f"{name} takes one prompt a call, so --batch_size is 1.")
@@ -255,13 +264,9 @@ def _merge_loras(pipe: DiffusionPipeline, config: DiffusionConfig) -> None:
         adapters.merge_into_pipeline(pipe, config.lora_id, config.lora_scale)
     if config.lora_id_2:
         adapters.merge_into_pipeline(pipe, config.lora_id_2, config.lora_scale, second=True)
-    if (config.lora_id or config.lora_id_2) and _has_two_transformers(config) and world.rank() == 0:
+    if (config.lora_id or config.lora_id_2) and len(config.checkpoint.denoiser_classes) == 2 and world.rank() == 0:
         print(f"LoRA of the first transformer, for high noise: {config.lora_id or 'none; --lora_id gives it one'}")
         print(f"LoRA of the second transformer, for low noise: {config.lora_id_2 or 'none; --lora_id_2 gives it one'}")
-
-
-def _has_two_transformers(config: DiffusionConfig) -> bool:
-    return any(config.checkpoint.index.get("transformer_2") or ())  # an entry is [library, class]
 
 
 def _save_pipeline(pipe: DiffusionPipeline, config: DiffusionConfig, assignment: RankAssignment) -> None:

@@ -15,7 +15,7 @@ from ...errors import OptimumExtError, require, warn
 from ...io import files
 from ...io.images import load_image
 from ...io.masks import load_mask
-from ...loading import pipelines, source_images
+from ...loading import pipelines, source_images, step_caches
 from ...loading.pipeline_prompts import PromptEscaper
 from ...loading.source_images import Size, Sources
 from . import pipeline_settings
@@ -104,6 +104,7 @@ class PipelineCaller:
         for name in example.inputs:
             pipeline_settings.check_taken(pipe, name)
         self.settings = pipeline_settings.choose(pipe, config)
+        step_caches.fit_to_call(config, pipe, self.settings)
         self.size = (config.width, config.height) if config.height else None
         if self.size is None and sources.images and not source_images.follows_source(pipe):
             self.size = source_images.size_like(pipe, sources.images[0].size, few_sizes)

@@ -63,8 +63,18 @@ class EmbeddingFigures:
 
 
 @dataclass
+class StepCacheFigures:
+    """This package with a step cache, against this package without one."""
+
+    speedup: float
+    lowest_psnr: float
+    skipped_steps: int
+
+
+@dataclass
 class ImageFigures:
     lowest_psnr: Pair  # in dB; infinite for equal images
+    step_cache: StepCacheFigures | None = None
 
 
 Figures = AnswerFigures | EmbeddingFigures | ImageFigures

@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from diffusers import DiffusionPipeline
@@ -10,16 +11,16 @@ from PIL import Image
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ... import patches
+from ... import api, patches
 from ...errors import OptimumExtError, warn
 from ...io.images import SAMPLE_IMAGE, load_image, to_base64
-from ...loading import pipelines
+from ...loading import pipelines, step_caches
 from ...loading.device_config import OptimizeOptions, builds_graphs
 from ...parallel import world
 from ...quantization.config import find as find_fp8_config
 from ..diffusion import generate_media, pipeline_inputs
 from ..diffusion.config import DiffusionConfig
-from .findings import ImageFigures, Pair
+from .findings import ImageFigures, Pair, StepCacheFigures
 from .workload import OurRun, Output, StockAnswers, Stopwatch, Variant, Workload, batches_of, spread, with_progress
 
 _DEFAULT_SAMPLES = 2
@@ -80,6 +81,7 @@ class ImageWorkload(Workload):
         self.names = [f"{request.inputs['prompt']!r} with seed {request.seed}" for request in self.requests]
         self.sources = pipeline_inputs.load_sources(config)
         self.noise: list[Tensor] = []  # what stock drew. A seed gives other noise in fp32 than in bf16
+        self.step_cache: StepCacheFigures | None = None
 
     def load_stock(self, dtype: torch.dtype) -> DiffusionPipeline:
         return generate_media.load_pipeline(self.config, dtype)
@@ -124,7 +126,22 @@ class ImageWorkload(Workload):
 
     def run_ours(self, options: OptimizeOptions, answers: StockAnswers, stopwatch: Stopwatch) -> OurRun:
         pipe = self.load_stock(options["dtype"])
+        step_caches.enable(self.config, [pipe])
         generate_media.optimize(pipe, self.config, self.assignment, options)
+        if not self.config.step_cache:
+            return self._our_run(pipe, stopwatch)[0]
+        # The verdict is without the cache: near its threshold, rounding alone decides whether a step is skipped.
+        cached, skipped_steps = self._our_run(pipe, stopwatch)
+        step_caches.disable(pipe)
+        plain, _ = self._our_run(pipe, stopwatch)
+        psnr = _lowest_psnr(cached.outputs.values(), [output.values for output in plain.outputs.values()])
+        speedup = plain.timing.seconds / cached.timing.seconds
+        skipped_steps = sum(world.gather(skipped_steps if self.assignment.writes else 0))
+        self.step_cache = StepCacheFigures(speedup, min(world.gather(psnr)), skipped_steps)
+        return plain
+
+    def _our_run(self, pipe: DiffusionPipeline, stopwatch: Stopwatch) -> tuple[OurRun, int]:
+        """Draw and time this rank's samples, and count the steps that a cache skips for them."""
         indices = world.part(len(self.requests), self.assignment.replica, self.assignment.num_replicas)
         outputs: dict[int, Output] = {}
 
@@ -134,13 +151,15 @@ class ImageWorkload(Workload):
             return len(images)
 
         work()
+        skipped_steps = api.report(pipe).skipped_steps
         timing = stopwatch.time(f"batches of {self.config.batch_size}", work)
-        return OurRun(pipe, outputs, timing, repeats_another_rank=not self.assignment.writes)
+        return OurRun(pipe, outputs, timing, repeats_another_rank=not self.assignment.writes), skipped_steps
 
     def compare(self, reference: list[Tensor], stock: list[Output], ours: list[Output]) -> ImageFigures:
-        def lowest_psnr(outputs: list[Output]) -> float:
-            pairs = zip(outputs, reference, strict=True)
-            squared_errors = torch.stack([(output.values - expected).square().mean() for output, expected in pairs])
-            return float(-10 * squared_errors.max().log10())
+        return ImageFigures(Pair(_lowest_psnr(ours, reference), _lowest_psnr(stock, reference)), self.step_cache)
 
-        return ImageFigures(Pair(lowest_psnr(ours), lowest_psnr(stock)))
+
+def _lowest_psnr(outputs: Iterable[Output], reference: list[Tensor]) -> float:
+    pairs = zip(outputs, reference, strict=True)
+    squared_errors = [(output.values - expected).square().mean() for output, expected in pairs]
+    return float(-10 * torch.stack(squared_errors).max().log10()) if squared_errors else math.inf
