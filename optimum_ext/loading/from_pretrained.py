@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import diffusers
@@ -11,6 +11,8 @@ import transformers
 
 from .. import compat
 from ..errors import OptimumExtError, cause_of
+
+NOT_LOADED = object()  # given for a pipeline's component, it leaves that empty
 
 
 @contextlib.contextmanager
@@ -30,17 +32,12 @@ def check_folder(name: str, what: str = "model") -> None:
         raise OptimumExtError(f"There is no {what} folder {name}.")
 
 
-def pretrained(
-    loader: type[Any], name: str, dtype: torch.dtype | str | None = None, without: Iterable[str] = (), **options: object
-) -> Any:
-    """Return `loader.from_pretrained(name)`, for a folder or a hub name. Options that are None are left out.
-
-    `without` names those of a pipeline's components that are not to be loaded.
-    """
+def pretrained(loader: type[Any], name: str, dtype: torch.dtype | str | None = None, **options: object) -> Any:
+    """Return `loader.from_pretrained(name)`, for a folder or a hub name. Options that are None are left out."""
     check_folder(name)
     for library in (transformers, diffusers):
         library.utils.logging.disable_progress_bar()
-    options = {key: value for key, value in options.items() if value is not None} | dict.fromkeys(without)
+    options = {key: None if value is NOT_LOADED else value for key, value in options.items() if value is not None}
     with reading(f"the model {name}"):
         dtype_option = compat.transformers.dtype_keyword(loader, dtype) if dtype else {}
         return loader.from_pretrained(name, **options, **dtype_option)

@@ -97,8 +97,9 @@ class PipelineCheckpoint:
             components["transformer"] = self._from_single_file(denoiser_class, dtype, subfolder="transformer", **hub)
         self._check_variant()
         own_processors = self._load_processors()
+        given = {**components, **dict.fromkeys(own_processors, from_pretrained.NOT_LOADED)}
         pipe = from_pretrained.pretrained(
-            pipeline_class, self.config_source, dtype, without=own_processors, variant=self.variant, **hub, **components
+            pipeline_class, self.config_source, dtype, variant=self.variant, **hub, **given
         )
         pipe.register_modules(**own_processors)  # loading would check each against a class that may be a dummy
         return pipe

@@ -89,13 +89,13 @@ FAMILY = Family(
     },
     denoisers={"FluxTransformer2DModel": Flux},
     pipelines={
-        "Flux": PipelineSpec(image_classes("Flux"), image_classes("FluxControlNet"), compel="CompelForFlux"),
+        "Flux": PipelineSpec(compel="CompelForFlux"),
         "FluxKontext": PipelineSpec(
-            {**image_classes("FluxKontext"), "Image2Image": "FluxKontextPipeline"},
+            classes={**image_classes("FluxKontext"), "Image2Image": "FluxKontextPipeline"},
             edits=True,
             own_defaults=True,
             compel="CompelForFlux",
         ),
-        "FluxFill": PipelineSpec({"Inpainting": "FluxFillPipeline"}, own_defaults=True, compel="CompelForFlux"),
+        "FluxFill": PipelineSpec(classes={"Inpainting": "FluxFillPipeline"}, own_defaults=True, compel="CompelForFlux"),
     },
 )

@@ -99,7 +99,7 @@ FAMILY = Family(
     text_encoders={"Qwen3ForCausalLM": PaddedPromptEncoder, "Mistral3ForConditionalGeneration": MistralPromptEncoder},
     pipelines={
         "Flux2": PipelineSpec(
-            {"Text2Image": "Flux2Pipeline", "Image2Image": "Flux2Pipeline"},
+            classes={"Text2Image": "Flux2Pipeline", "Image2Image": "Flux2Pipeline"},
             edits=True,
             joins_sources=True,
             follows_source=True,
@@ -107,7 +107,7 @@ FAMILY = Family(
             own_defaults=True,
         ),
         "Flux2Klein": PipelineSpec(
-            KLEIN_CLASSES,
+            classes=KLEIN_CLASSES,
             edits=True,
             joins_sources=True,
             follows_source=True,

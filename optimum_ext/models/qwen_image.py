@@ -21,7 +21,6 @@ from ..patches.rule import Rule
 from .base import Denoiser, Family, PipelineSpec, Tile, attention_processors, prompt
 from .base.attention_processors import as_real, attention_shard, feed_forward_shard
 from .base.denoiser import Plan
-from .base.family import image_classes
 from .base.prompt_encoder import PromptEncoder, padded_length, with_length
 from .qwen2_5_vl import Qwen25Vl
 
@@ -232,14 +231,9 @@ FAMILY = Family(
     denoisers={"QwenImageTransformer2DModel": QwenImage},
     text_encoders={"Qwen2_5_VLForConditionalGeneration": QwenPromptEncoder},
     pipelines={
-        "QwenImage": PipelineSpec(
-            image_classes("QwenImage"),
-            {"Text2Image": "QwenImageControlNetPipeline", "Inpainting": "QwenImageControlNetInpaintPipeline"},
-            templates_prompts=True,
-            cuts_prompts=True,
-        ),
+        "QwenImage": PipelineSpec(templates_prompts=True, cuts_prompts=True),
         "QwenImageEdit": PipelineSpec(
-            {"Image2Image": "QwenImageEditPipeline", "Inpainting": "QwenImageEditInpaintPipeline"},
+            classes={"Image2Image": "QwenImageEditPipeline", "Inpainting": "QwenImageEditInpaintPipeline"},
             edits=True,
             takes_batches=False,
             follows_source=True,
@@ -248,7 +242,7 @@ FAMILY = Family(
             cuts_prompts=True,
         ),
         "QwenImageEditPlus": PipelineSpec(
-            {"Image2Image": "QwenImageEditPlusPipeline"},
+            classes={"Image2Image": "QwenImageEditPlusPipeline"},
             edits=True,
             joins_sources=True,
             takes_batches=False,

@@ -26,5 +26,9 @@ FAMILY = Family(
     names=("Sana",),
     shards={"SanaTransformerBlock": (attention_shard("attn1"), attention_shard("attn2"), FEED_FORWARD_SHARD)},
     denoisers={"SanaTransformer2DModel": Sana},
-    pipelines={"Sana": PipelineSpec({"Text2Image": "SanaPipeline"}, {"Text2Image": "SanaControlNetPipeline"})},
+    pipelines={
+        "Sana": PipelineSpec(
+            classes={"Text2Image": "SanaPipeline"}, controlnet_classes={"Text2Image": "SanaControlNetPipeline"}
+        )
+    },
 )

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from ..layers.attention import attend
 from .base import Denoiser, Family, PipelineSpec, attention_processors
 from .base.attention_processors import attention_shard, feed_forward_shard
-from .base.family import image_classes
 
 if TYPE_CHECKING:
     from diffusers.models.attention_processor import Attention
@@ -47,9 +46,5 @@ FAMILY = Family(
         )
     },
     denoisers={"SD3Transformer2DModel": Sd3},
-    pipelines={
-        "StableDiffusion3": PipelineSpec(
-            image_classes("StableDiffusion3"), {"Text2Image": "StableDiffusion3ControlNetPipeline"}
-        )
-    },
+    pipelines={"StableDiffusion3": PipelineSpec()},
 )

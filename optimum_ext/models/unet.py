@@ -23,7 +23,6 @@ from .base.attention_processors import (
     project_out,
 )
 from .base.denoiser import KeysAndValues
-from .base.family import image_classes
 
 if TYPE_CHECKING:
     from diffusers.models.attention_processor import Attention
@@ -164,15 +163,11 @@ FAMILY = Family(
     denoisers={"UNet2DConditionModel": UNet, "ControlNetModel": ControlNet},
     pipelines={
         "StableDiffusion": PipelineSpec(
-            image_classes("StableDiffusion"),
-            image_classes("StableDiffusionControlNet"),
             has_unet=True,
             freeu={"s1": 0.9, "s2": 0.2, "b1": 1.5, "b2": 1.6},
             compel="CompelForSD",
         ),
         "StableDiffusionXL": PipelineSpec(
-            image_classes("StableDiffusionXL"),
-            image_classes("StableDiffusionXLControlNet"),
             has_unet=True,
             freeu={"s1": 0.9, "s2": 0.2, "b1": 1.3, "b2": 1.4},
             compel="CompelForSDXL",

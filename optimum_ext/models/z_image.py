@@ -180,7 +180,11 @@ FAMILY = Family(
     text_encoders={"Qwen3Model": ZImagePromptEncoder},
     pipelines={
         "ZImage": PipelineSpec(
-            image_classes("ZImage"), follows_source=True, templates_prompts=True, own_defaults=True, cuts_prompts=True
+            classes=image_classes("ZImage"),
+            follows_source=True,
+            templates_prompts=True,
+            own_defaults=True,
+            cuts_prompts=True,
         )
     },
 )

@@ -233,7 +233,7 @@ def test_a_published_processor_is_loaded_and_saved_under_its_own_name(
 )
 def test_verify(family, words, pipeline_folder, recwarn):
     skip_unless_installed(family)
-    flags = f"--model_name_or_path {pipeline_folder(family)} --num_inference_steps 1 --num_samples 1"
+    flags = f"--model_name_or_path {pipeline_folder(family)} --num_inference_steps 2 --num_samples 1"
     assert main(f"{words} {flags}".split()) == 0
     assert any("sample photograph" in str(one.message) for one in recwarn) == (family != "qwen_edit_plus")
 

@@ -3,6 +3,7 @@
 import itertools
 import os
 import sys
+from unittest import mock
 
 import checkpoints
 import diffusers as D
@@ -91,8 +92,9 @@ def context_parallel():
     if COMPILES:
         return
     fast.transformer.enable_cache(D.FirstBlockCacheConfig())
-    with pytest.raises(optimum_ext.OptimumExtError, match="other blocks on each rank"):
-        draw(fast, joint_attention_kwargs={"unknown": object()})  # which is left to stock's hooks
+    names_no_pass = mock.patch.object(fast.transformer, "cache_context")  # which leaves it to stock's hooks
+    with names_no_pass, pytest.raises(optimum_ext.OptimumExtError, match="other blocks on each rank"):
+        draw(fast)
     fast.transformer.disable_cache()
     layer = fast.transformer.transformer_blocks[0].attn
     layer.set_processor(type(layer.processor)())  # it has not been told of the other ranks

@@ -77,7 +77,8 @@ class _Convolution(ctypes.Structure):
     ]
 
 
-_SIGNATURES = {  # the arguments before the number of threads, and the result
+# The arguments before the number of threads, and the result.
+_SIGNATURES: dict[str, tuple[list[type], type]] = {
     "project": ([POINTER(_Projection), c_void_p, c_void_p, c_int64, c_int64], c_char_p),
     "attend": ([POINTER(_Heads), POINTER(_Pages), POINTER(_Pool), c_void_p, c_void_p], c_char_p),
     "run_layer": ([POINTER(_Layer), POINTER(_Pages), POINTER(_Pool), *[c_void_p] * 5], c_char_p),

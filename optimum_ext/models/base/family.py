@@ -1,7 +1,7 @@
 """Everything that is known about one family of models."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ...patches.rule import Rule, Shard
 from .decoder import Decoder
@@ -17,7 +17,13 @@ class PipelineSpec:
     A task is "Text2Image", "Image2Image", "Inpainting", "Text2Video" or "Image2Video".
     """
 
-    classes: Mapping[str, str]  # for each task, the name of the pipeline's class
+    has_unet: bool = False  # which brings DDIM as the commands' default, ControlNet and FreeU
+    freeu: Mapping[str, float] = field(default_factory=dict)  # the values that its authors give
+    makes_video: bool = False
+    fp32_parts: tuple[str, ...] = ()  # components that its authors keep in fp32
+    cuts_prompts: bool = False  # whether `encode_prompt` works in shapes that follow a prompt, and so runs on the host
+    compel: str | None = None  # the class of that library that weights its prompts
+    classes: Mapping[str, str] = field(default_factory=dict)  # by task; if empty, see `with_usual_classes`
     controlnet_classes: Mapping[str, str] = field(default_factory=dict)  # the same, with a ControlNet
     edits: bool = False  # whether "Image2Image" follows an instruction, in place of redrawing by some strength
     joins_sources: bool = False  # whether a list of images is the sources of one result, and not a batch
@@ -25,16 +31,18 @@ class PipelineSpec:
     takes_batches: bool = True  # whether one call can take several prompts
     templates_prompts: bool = False  # whether a prompt goes into a chat template, where special tokens mark the parts
     own_defaults: bool = False  # whether the commands take its pipelines' steps and guidance, and not optimum-habana's
-    has_unet: bool = False  # which brings DDIM as the commands' default, ControlNet and FreeU
-    freeu: Mapping[str, float] = field(default_factory=dict)  # the values that its authors give
-    makes_video: bool = False
-    fp32_parts: tuple[str, ...] = ()  # components that its authors keep in fp32
-    cuts_prompts: bool = False  # whether `encode_prompt` works in shapes that follow a prompt, and so runs on the host
-    compel: str | None = None  # the class of that library that weights its prompts
+
+    def with_usual_classes(self, prefix: str) -> "PipelineSpec":
+        """Unless it names its classes, name them as diffusers does for most families."""
+        if self.classes:
+            return self
+        if self.makes_video:
+            classes = {"Text2Video": f"{prefix}Pipeline", "Image2Video": f"{prefix}ImageToVideoPipeline"}
+            return replace(self, classes=classes)
+        return replace(self, classes=image_classes(prefix), controlnet_classes=image_classes(f"{prefix}ControlNet"))
 
 
 def image_classes(prefix: str) -> dict[str, str]:
-    """Name the pipelines for the three image tasks, as diffusers does for most families."""
     endings = {"Text2Image": "Pipeline", "Image2Image": "Img2ImgPipeline", "Inpainting": "InpaintPipeline"}
     return {task: prefix + ending for task, ending in endings.items()}
 
@@ -57,4 +65,4 @@ class Family:
     text_encoders: Mapping[str, type[Denoiser]] = field(default_factory=dict)  # only as parts of a pipeline
     text_towers: Mapping[str, type[Tower]] = field(default_factory=dict)  # by the dual encoder's `model_type`
     captions: Mapping[str, str] = field(default_factory=dict)  # by `model_type`, if it has no chat: how to ask for one
-    pipelines: Mapping[str, PipelineSpec] = field(default_factory=dict)  # by a name for messages
+    pipelines: Mapping[str, PipelineSpec] = field(default_factory=dict)  # by how its classes' names start
