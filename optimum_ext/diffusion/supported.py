@@ -18,4 +18,4 @@ def left_to_stock(pipe: patches.Target) -> str:
         cause = f"it has a {method} of its own"
     else:
         cause = "it is not a supported pipeline"
-    return f"{cause}, so it runs as in stock. To speed up its denoiser alone, pass that to optimize"
+    return f"{cause}, so it runs as in stock. To speed up its denoiser alone, optimize that with dtype=pipe.dtype"

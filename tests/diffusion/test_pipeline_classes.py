@@ -98,6 +98,16 @@ def test_an_unsupported_pipeline_draws_exactly_as_stock_on_that_device(build, de
 
 
 @pytest.mark.on(*GRAPHS)
+def test_the_warnings_advice_works(device):
+    stock, options = instruct_pix2pix()
+    pipe = copy.deepcopy(stock)
+    (warning,) = optimize_and_list_warnings(pipe, device)
+    assert "optimize that with dtype=pipe.dtype" in warning
+    optimum_ext.optimize(pipe.unet, device=device, dtype=pipe.dtype)
+    assert_draws_as_stock(pipe, stock, **options)
+
+
+@pytest.mark.on(*GRAPHS)
 def test_one_that_shares_an_optimized_pipelines_parts_gets_timesteps_on_the_device(device):
     stock, options = sana_sprint()
     sana = optimized(D.SanaPipeline(**stock.components), device)
