@@ -249,10 +249,10 @@ def _only_move(pipe: Target, device: torch.device, dtype: torch.dtype | None) ->
     """Do what an unsupported pipeline's `to` would, and warn that that is all."""
     with backends.lock(device):
         for model in patches.components(pipe).values():
-            if dtype is None:
-                model.to(device)
+            if dtype or weight_formats.foreign_format(model):  # `move` casts no such format
+                move(model, device, dtype or torch.float32)
             else:
-                move(model, device, dtype)
+                model.to(device)
     warn(f"{type(pipe).__name__} will not take the fast path: {supported.left_to_stock(pipe)}.")
 
 

@@ -136,6 +136,16 @@ def test_a_dtype_and_fp8_are_still_applied_when_asked_for():
     assert optimum_ext.report(pipe).fp8 == "measuring"
 
 
+@pytest.mark.on("cpu")
+def test_a_quantized_part_that_refuses_to_move_stays_where_it_is():
+    def refuse(*_):
+        raise ValueError("`.to` is not supported for `8-bit` bitsandbytes models")
+
+    pipe, _ = instruct_pix2pix()
+    vars(pipe.text_encoder).update(quantization_method="bitsandbytes", to=refuse)
+    assert len(optimize_and_list_warnings(pipe, "cpu")) == 1
+
+
 def with_controlnet(family, class_name):
     base = getattr(checkpoints, family)()
     if family == "sd3":
