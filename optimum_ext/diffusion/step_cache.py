@@ -190,7 +190,8 @@ def _may_skip(state: Any, config: Any) -> bool:
     """Add this step to MagCache's estimate of the error, which starts again from a full step."""
     if state.step_index < int(config.retention_ratio * config.num_inference_steps + 0.5):
         return False
-    state.accumulated_ratio *= config.mag_ratios[state.step_index]
+    if state.step_index < len(config.mag_ratios):
+        state.accumulated_ratio *= config.mag_ratios[state.step_index]
     state.accumulated_err += abs(1.0 - state.accumulated_ratio)
     state.accumulated_steps += 1
     is_small = state.accumulated_err <= config.threshold and state.accumulated_steps <= config.max_skip_steps

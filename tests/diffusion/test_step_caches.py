@@ -10,6 +10,7 @@ from step_caches import KINDS, counting_passes, enable, options
 from targets import GRAPHS
 
 import optimum_ext
+from optimum_ext.compat.diffusers_caches import config_of
 from optimum_ext.testing import samples
 from optimum_ext.testing.samples import error
 
@@ -98,6 +99,15 @@ def test_saved_graphs_cover_both_kinds_of_step(kind, tmp_path, monkeypatch):
     built = optimum_ext.report(second).graphs_built
     assert_draws_as_stock(second, stock, **options("flux"))
     assert optimum_ext.report(second).graphs_built == built > 0
+
+
+@needs_mag
+@pytest.mark.on("cpu")
+def test_steps_past_the_last_ratio(device):
+    fast, stock = cached_pair("mag", "flux", device)
+    for pipe in (fast, stock):
+        config_of(pipe.transformer).num_inference_steps = 11
+    assert_draws_as_stock(fast, stock, num_inference_steps=11)
 
 
 @needs_mag
