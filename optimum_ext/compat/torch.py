@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.utils import _pytree
 
 from .signatures import accepts
@@ -23,7 +24,7 @@ GLOBAL_HOOKS = (nn.modules.module._global_forward_hooks, nn.modules.module._glob
 
 def is_traced() -> bool:
     """Whether something records or transforms torch's ops just now, and would miss work done outside them."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or forward_ad._current_level >= 0:
         return True
     return torch._C._len_torch_dispatch_stack() > 0 or torch._C._are_functorch_transforms_active()
 

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from targets import needs
 from torch import nn
+from torch.autograd import forward_ad
 
 import optimum_ext
 from optimum_ext.backends import cpu_kernels
@@ -81,6 +82,15 @@ def test_a_layer_follows_its_weights_and_leaves_gradients_and_errors_to_torch(na
     with torch.enable_grad():
         layer(states).sum().backward()
     assert layer.weight.grad is not None and len(native_calls) == 2
+
+
+def test_forward_derivatives_pass_through_a_layer(native_calls):
+    stock, (states, direction) = nn.Conv2d(96, 96, 3, padding=1), torch.randn(2, 1, 96, 6, 6)
+    fast = copy.deepcopy(stock)
+    dense.apply(fast, widen=False)
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(states, direction)
+        assert error(*(forward_ad.unpack_dual(layer(dual)).tangent for layer in (fast, stock))) < 1e-6
 
 
 def test_with_no_compiler_there_is_one_warning(native_calls, monkeypatch, request):
