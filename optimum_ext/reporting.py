@@ -44,7 +44,7 @@ class Report:
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
     draft_acceptance_rate: float | None = None  # None with no drafts
-    native_kernels: str | None = None  # for a model that generates on a CPU: "on", or "off" with the reason
+    native_kernels: str | None = None  # for generation or diffusion on a CPU: "on", or "off" with the reason
     narrow_weight_bytes: int = 0  # of the 16-bit copies that those read
     checkpoint: str | None = None  # for a quantized one: its format, and what became of its layers
     unpacking_bytes: int = 0  # that its unpacked layers take beyond their size in the files, before any sharding
@@ -165,6 +165,8 @@ def _add_counts(report: Report, runtime: Runtime) -> None:
     report.slow_calls = dict(Counter(report.slow_calls) + runtime.slow_calls)
     if isinstance(runtime, NetworkRuntime):
         report.skipped_steps += runtime.skipped_steps
+        if not runtime.backend.device.is_accelerator:
+            report.native_kernels = _native_convolutions(runtime)
     if isinstance(runtime, GenerationRuntime):
         vars(report).update(vars(runtime.counts))
         if report.draft_tokens:
@@ -182,3 +184,10 @@ def _native_kernels(runtime: GenerationRuntime) -> str:
         return "on"
     reason = runtime.backend.kernels.why_not_native() or "of the options for graphs or attention"
     return f"off, because {reason}"
+
+
+def _native_convolutions(runtime: NetworkRuntime) -> str:
+    if runtime.graphs.mode == "compile":
+        return "off, because of the options for graphs"
+    reason = runtime.backend.kernels.why_not_native()
+    return f"off, because {reason}" if reason else "on"

@@ -105,6 +105,14 @@ def test_with_no_compiler_there_is_one_warning(native_calls, monkeypatch, reques
     assert len(caught) == 1 and not native_calls
 
 
+def test_a_pipelines_report_says_whether_it_is_on(monkeypatch):
+    pipe = optimum_ext.optimize(checkpoints.sd(), device="cpu")
+    assert optimum_ext.report(pipe).native_kernels == "on"
+    monkeypatch.setattr(ops, "why_absent", lambda: "there is no compiler")
+    assert optimum_ext.report(pipe).native_kernels == "off, because there is no compiler"
+    assert "options" in optimum_ext.report(optimum_ext.optimize(pipe, device="cpu", graphs="compile")).native_kernels
+
+
 @pytest.mark.parametrize("family", ["Wan", "QwenImage"])
 def test_a_causal_vae_reads_only_the_slices_that_meet_frames(family, native_calls):
     stock, pipe = samples.video_vae(family, base_dim=48), checkpoints.wan()
