@@ -68,7 +68,7 @@ class CausalHalf(Denoiser):
         return frames
 
 
-_CONVOLUTION = Rule(causal_convolution, attention=False)
+_CONVOLUTION = Rule(causal_convolution, attention=False, suffices=True)
 _NORM = Rule(rms_norm, attention=False)
 
 FAMILY = Family(

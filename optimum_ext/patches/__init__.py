@@ -57,7 +57,7 @@ def patch(target: Target, options: PatchOptions, rules: Rules) -> None:
     if not isinstance(target, nn.Module) and not hasattr(target, "components"):
         raise OptimumExtError(f"{type(target).__name__} is not a model or a pipeline. Supported: {rules.supported}.")
     layers = [(module, rule) for _, module in named_modules(target) if (rule := rules.find(module))]
-    if not any(rule.attention for _, rule in layers):
+    if not any(rule.attention or rule.suffices for _, rule in layers):
         raise OptimumExtError(f"{type(target).__name__} has nothing to patch. Supported: {rules.supported}.")
     for _, module in named_modules(target):
         if hub_kernels.uses(module):

@@ -71,6 +71,14 @@ def test_videos_of_any_length_share_their_graphs(name, device):
     assert report.graphs_built == (0 if device == "cpu" else 2 * 4)  # three for a video, and one for a single frame
 
 
+@pytest.mark.parametrize("name", ["wan", "qwen_image"])
+def test_a_causal_vae_without_a_pipeline(name, device):
+    stock = VAES[name]()
+    fast = optimized(stock, device)
+    assert_decodes_as_stock(fast, stock, random(1, 4, 2, 2, 3))
+    assert optimum_ext.report(fast).fast_calls == 2 and not optimum_ext.report(fast).obstacle
+
+
 @pytest.mark.on("gaudi-eager")
 @pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.slow) for name in CAUSAL])
 def test_a_compiled_vae(name, device):
