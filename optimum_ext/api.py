@@ -246,9 +246,16 @@ def _unwrapped(target: T) -> T:
 
 
 def _only_move(pipe: Target, device: torch.device, dtype: torch.dtype | None) -> None:
-    """Do what an unsupported pipeline's `to` would, and warn that that is all."""
+    """Do what an unsupported pipeline's `to` would, and warn that that is all.
+
+    Only a model that stock could not run on the device is patched.
+    """
+    lacks_wide_types = not backends.of(device).device.has_float64_and_complex
     with backends.lock(device):
         for model in patches.components(pipe).values():
+            rules = filter(None, map(models.RULES.find, model.modules()))
+            if lacks_wide_types and any(rule.avoids_wide_types for rule in rules):
+                patch(model)
             if dtype or weight_formats.foreign_format(model):  # `move` casts no such format
                 move(model, device, dtype or torch.float32)
             else:

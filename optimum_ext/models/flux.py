@@ -81,7 +81,10 @@ SINGLE_BLOCK_SHARD = Shard(
 
 FAMILY = Family(
     names=("Flux", "Flux Kontext", "Flux Fill"),
-    rules={"FluxAttention": attention_processors.RULE, "FluxPosEmbed": Rule(rotary_tables, attention=False)},
+    rules={
+        "FluxAttention": attention_processors.RULE,
+        "FluxPosEmbed": Rule(rotary_tables, attention=False, avoids_wide_types=True),
+    },
     processors={"FluxAttnProcessor": attention},
     shards={
         "FluxTransformerBlock": (attention_shard("attn"), feed_forward_shard("ff"), feed_forward_shard("ff_context")),

@@ -88,7 +88,7 @@ FAMILY = Family(
     rules={
         "Flux2Attention": attention_processors.RULE,
         "Flux2ParallelSelfAttention": attention_processors.RULE,
-        "Flux2PosEmbed": Rule(rotary_tables, attention=False),
+        "Flux2PosEmbed": Rule(rotary_tables, attention=False, avoids_wide_types=True),
     },
     processors={"Flux2AttnProcessor": flux.attention, "Flux2ParallelSelfAttnProcessor": parallel_attention},
     shards={

@@ -215,7 +215,7 @@ class QwenPromptEncoder(PromptEncoder):
         return BaseModelOutput(hidden_states=(with_length(result.mT, inputs["input_ids"].shape[1]).mT,))
 
 
-ROTARY = Rule(rotary_tables, attention=False)
+ROTARY = Rule(rotary_tables, attention=False, avoids_wide_types=True)
 
 FAMILY = Family(
     names=("Qwen-Image", "Qwen-Image-Edit"),

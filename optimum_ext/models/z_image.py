@@ -173,7 +173,7 @@ class ZImagePromptEncoder(PromptEncoder):
 
 FAMILY = Family(
     names=("Z-Image",),
-    rules={"ZImageTransformer2DModel": Rule(forward, attention=False)},
+    rules={"ZImageTransformer2DModel": Rule(forward, attention=False, avoids_wide_types=True)},
     processors={"ZSingleStreamAttnProcessor": attention},
     shards={"ZImageTransformerBlock": (attention_shard("attention"), Shard(("w1", "w3"), ("w2",), at="feed_forward"))},
     denoisers={"ZImageTransformer2DModel": ZImage},

@@ -17,6 +17,7 @@ class Rule:
     fallback_reason: Callable[[Any], str | None] = lambda module: None
     fusable: Callable[[Any], bool] = lambda module: True  # whether a fused kernel can compute its attention
     fp32_scores: bool = False  # whether its attention scores are too large for a bf16 softmax
+    avoids_wide_types: bool = False  # whether stock needs float64 or complex numbers here, and this does not
     suffices: bool = False  # whether a model with no attention to patch is supported for this layer's sake
 
 

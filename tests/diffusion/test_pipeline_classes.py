@@ -74,12 +74,16 @@ def instruct_pix2pix():
     return D.StableDiffusionInstructPix2PixPipeline(**parts, requires_safety_checker=False), {"image": IMAGE}
 
 
-def with_a_loop_of_its_own():
-    class Own(D.StableDiffusionPipeline):
+def with_a_loop_of_its_own(family="sd"):
+    stock = getattr(checkpoints, family)()
+
+    class Own(type(stock)):
         def __call__(self, **options):
             return super().__call__(**options)
 
-    return Own(**checkpoints.sd().components, requires_safety_checker=False), {}
+    Own.__name__ += type(stock).__name__  # by which `draw` chooses a size
+    stock.__class__ = Own
+    return stock, {}
 
 
 def moved(pipe, device):
@@ -95,6 +99,21 @@ def test_an_unsupported_pipeline_draws_exactly_as_stock_on_that_device(build, de
     pipe = copy.deepcopy(stock)
     assert len(optimize_and_list_warnings(pipe, device)) == 1
     assert draw(pipe, **options).equal(draw(moved(stock, device), **options))
+
+
+def flux_control():
+    parts = {name: part for name, part in checkpoints.flux().components.items() if part is not None}
+    parts["transformer"] = samples.flux(in_channels=32, out_channels=16)
+    return D.FluxControlPipeline(**parts), {"control_image": IMAGE}
+
+
+@pytest.mark.on("gaudi-lazy")
+@pytest.mark.parametrize("family", ["flux", "qwen_image", "wan"])
+def test_an_unsupported_pipeline_runs_on_a_card_that_lacks_stocks_number_types(family, device):
+    stock, options = flux_control() if family == "flux" else with_a_loop_of_its_own(family)
+    pipe = copy.deepcopy(stock)
+    assert len(optimize_and_list_warnings(pipe, device)) == 1
+    assert error(draw(pipe, **options), draw(stock, **options)) < 1e-4
 
 
 @pytest.mark.on(*GRAPHS)

@@ -19,7 +19,7 @@ def savable_runtimes(target: patches.Target) -> dict[str, Runtime]:
     runtimes = runtimes_of(target)
     runtimes = {name: runtime for name, runtime in runtimes.items() if runtime.bucketed} or runtimes
     if not runtimes:
-        raise OptimumExtError("Graphs belong to an optimized model. Call optimize first.")
+        raise OptimumExtError("Graphs belong to an optimized model of a supported family. Call optimize first.")
     for runtime in runtimes.values():
         with runtime.exclusive():
             runtime.refresh()
