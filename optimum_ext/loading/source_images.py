@@ -9,6 +9,7 @@ from PIL.Image import Image, Resampling
 
 from .. import compat
 from ..compat import accepts
+from ..errors import OptimumExtError
 from .pipelines import spec_of
 
 Size = tuple[int, int]  # width and height
@@ -95,6 +96,8 @@ def arguments(pipe: DiffusionPipeline, sources: Sources, size: Size | None, batc
     """Return the pipeline's arguments for results of one size, or of stock's choice, that share these sources."""
     spec = spec_of(pipe)
     given = _size_arguments(pipe, size)
+    if spec.edits:
+        _check_sides(pipe, sources, size)
     if not sources.images:
         images = {"image": sources.control}
     elif not only_reads(pipe):
@@ -110,6 +113,18 @@ def arguments(pipe: DiffusionPipeline, sources: Sources, size: Size | None, batc
     else:
         images = {"image": sources.images[0]}
     return given | {name: [image] * batch_size if batch_size > 1 else image for name, image in images.items() if image}
+
+
+def _check_sides(pipe: DiffusionPipeline, sources: Sources, size: Size | None) -> None:
+    """Refuse a result or a source that is narrower than one token. The editing pipelines round it to nothing."""
+    token = side_multiple(pipe)
+    unscaled = sources.images[1:] if size and not only_reads(pipe) else sources.images
+    for noun, sides in [("size", size), *(("image", image.size) for image in unscaled)]:
+        if sides and min(sides) < token:
+            raise OptimumExtError(
+                f"The {noun} {sides[0]}x{sides[1]} is too small for {type(pipe).__name__}. "
+                f"Each side needs at least {token} pixels."
+            )
 
 
 def _size_arguments(pipe: DiffusionPipeline, size: Size | None) -> dict[str, object]:

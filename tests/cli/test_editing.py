@@ -169,6 +169,7 @@ def test_what_cannot_be_followed_gets_a_warning(family, flags, warning, run):
         ("kontext", "wide.png tall.png", "has 2 images, and FluxKontextPipeline takes 1"),
         ("sd", "wide.png --src_image_path tall.png", "has 2 images"),
         ("kontext", "wide.png --strength 0.9", "takes no --strength"),
+        ("klein", "wide.png --width 16 --height 16", "size 16x16 is too small"),
         ("flux_fill", "wide.png", "is for inpainting"),
         ("flux2", "wide.png --mask_image mask.png", "takes no --mask_image"),
         ("klein", "wide.png --negative_prompts b", "takes no negative_prompt"),

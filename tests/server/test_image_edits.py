@@ -46,6 +46,8 @@ def serve(pipeline_folder, tmp_path, monkeypatch):
 
 def test_kontext_edits_and_inpaints(serve):
     with serve("kontext") as server:
+        with pytest.raises(openai.BadRequestError, match="image 5x3 is too small"):
+            edited(server, photograph(5, 3))
         _, second = edited(server, WIDE, {"guidance_scale": 2.5}, n=2, stream=False, quality="auto", user="me")
         (inpainted,) = edited(server, WIDE, mask=upload(HOLE))
         with pytest.raises(openai.BadRequestError, match="strength is not supported by this model"):
