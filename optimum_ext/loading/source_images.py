@@ -106,8 +106,10 @@ def arguments(pipe: DiffusionPipeline, sources: Sources, size: Size | None, batc
         images = {name: resized(image, size or sources.images[0].size) for name, image in canvas.items() if image}
         if len(sources.images) > 1:
             given["image_reference"] = sources.images[1]
-        elif size and accepts(pipe.__call__, compat.diffusers.RESIZES_SOURCES):
-            given[compat.diffusers.RESIZES_SOURCES] = False
+        if size and (trained_sizes := compat.diffusers.trained_sizes(pipe)):
+            given[compat.diffusers.RESIZES_SOURCES] = False  # which leaves the reference unscaled too
+            for reference in sources.images[1:]:
+                given["image_reference"] = resized(reference, nearest_shape(trained_sizes, reference.size))
     elif spec.joins_sources:
         return given | {"image": list(sources.images)}
     else:

@@ -115,6 +115,11 @@ def test_inpainting(family, kind, flags, options, run):
     assert settings()["mask"] == "mask.png"
 
 
+def test_kontext_inpaints_from_a_reference_at_the_size_that_is_given(run):
+    assert run("kontext", "--src_image_path wide.png tall.png --mask_image mask.png --width 64 --height 32") == 0
+    assert result().size == (64, 32)
+
+
 @both
 def test_strokes_on_a_clear_layer_are_repainted_in_the_photographs_shape(run):
     assert run("sd", "--base_image wide.png --mask_image mask.png --scheduler default", "text-to-image") == 0
