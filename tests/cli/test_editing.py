@@ -160,6 +160,7 @@ def test_a_distilled_klein_takes_four_steps_and_no_guidance(run):
     [
         ("qwen_edit", "wide.png --mask_image mask.png --width 64 --height 32", "draws 192x96 for --width"),
         ("z_image", "wide.png --width 16 --height 16 --guidance_scale 0 --negative_prompts b", "scale above 0"),
+        ("qwen_edit", "wide.png --true_cfg_scale 0 --negative_prompts b", "true_cfg_scale above 1"),
         ("sd", "tall.png --mask_image mask.png", "192x96, and is stretched over an image of 64x96"),
     ],
 )

@@ -22,12 +22,12 @@ def choose(pipe: DiffusionPipeline, config: DiffusionConfig) -> dict[str, float]
     if guidance.ignores_guidance_scale(pipe):
         del settings["guidance_scale"]
     optional = {
-        "eta": config.eta,
+        "eta": config.eta or None,
         "strength": _strength(pipe, config),
         "true_cfg_scale": config.true_cfg_scale,
         "num_frames": config.video.num_frames if config.video else None,
     }
-    settings |= {name: value for name, value in optional.items() if value}
+    settings |= {name: value for name, value in optional.items() if value is not None}
     for name in settings:
         check_taken(pipe, name)
     if reason := guidance.why_no_steps(pipe, settings):
