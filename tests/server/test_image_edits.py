@@ -49,7 +49,7 @@ def test_kontext_edits_and_inpaints(serve):
         with pytest.raises(openai.BadRequestError, match="image 5x3 is too small"):
             edited(server, photograph(5, 3))
         _, second = edited(server, WIDE, {"guidance_scale": 2.5}, n=2, stream=False, quality="auto", user="me")
-        (inpainted,) = edited(server, WIDE, mask=upload(HOLE))
+        (inpainted,) = edited(server, WIDE, mask=upload(HOLE), input_fidelity="low")
         with pytest.raises(openai.BadRequestError, match="strength is not supported by this model"):
             edited(server, WIDE, {"strength": 0.5})
     size = {"width": 192, "height": 96, "max_area": 192 * 96}

@@ -43,6 +43,7 @@ class ImageRequest(ModelRequest):
 
 
 class ImageEditRequest(ImageRequest):
+    neutral = {**ImageRequest.neutral, "input_fidelity": ("low",)}
     image: list[Upload]
     mask: Upload | None = None
     strength: float | None = Field(None, gt=0, le=1)
