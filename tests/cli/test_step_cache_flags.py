@@ -11,6 +11,7 @@ import step_caches
 from editing import alike, photograph, skip_unless_installed, stock_image
 from PIL import Image
 from serving import served
+from targets import ROOT, spawn
 
 from optimum_ext.cli import main
 
@@ -61,6 +62,17 @@ def test_the_first_block_cache_gives_stocks_image_and_is_recorded(run, flux, cap
     assert alike(image, expected) and results["skipped_steps"] == skipped
     assert (results["settings"]["step_cache"], results["settings"]["step_cache_threshold"]) == ("first_block", 0.7)
     assert f"skipped steps: {skipped}" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(D, "ContextParallelConfig"), reason="this diffusers has no context parallelism")
+def test_two_ranks_share_the_tokens_under_the_first_block_cache(flux, tmp_path):
+    script = ROOT / "examples/stable-diffusion/text_to_image_generation.py"
+    flags = "--num_inference_steps 8 --height 32 --width 32 --context_parallel_size 2"
+    cache = f"--step_cache first_block --step_cache_threshold 0.7 --image_save_dir {tmp_path}"
+    spawn(2, script, "--model_name_or_path", flux, "--prompts", "a hat", *f"{flags} {cache}".split())
+    expected, _ = cached_stock_image(D.FirstBlockCacheConfig(0.7))
+    assert alike(Image.open(tmp_path / "image_1.png"), expected)
 
 
 @needs_mag

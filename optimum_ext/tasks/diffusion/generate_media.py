@@ -125,7 +125,6 @@ def run(config: DiffusionConfig) -> MediaResult | None:
     folder = files.make_folder(f"{Path(config.image_save_dir)}{assignment.folder_suffix}")
 
     pipe = load_pipeline(config, options["dtype"])
-    step_caches.enable(config, [pipe])
     caller = pipeline_inputs.PipelineCaller(pipe, config, sources, requests[0], keeps_one_shape)
     texts = dict.fromkeys(text for request in requests for key, text in request.inputs.items() if "prompt" in key)
     if not pipelines.spec_of(pipe).templates_prompts:
@@ -287,6 +286,7 @@ def optimize(
         context_parallel_size=config.context_parallel_size,
         **options,
     )
+    step_caches.enable(config, [pipe])  # splitting the tokens would refuse a first-block cache that was on already
 
 
 def _load_graphs(pipe: patches.Target, folder: str) -> bool:

@@ -104,7 +104,6 @@ class PipelineCaller:
         for name in example.inputs:
             pipeline_settings.check_taken(pipe, name)
         self.settings = pipeline_settings.choose(pipe, config)
-        step_caches.fit_to_call(config, pipe, self.settings)
         self.size = (config.width, config.height) if config.height else None
         if self.size is None and sources.images and not source_images.follows_source(pipe):
             self.size = source_images.size_like(pipe, sources.images[0].size, few_sizes)
@@ -121,6 +120,7 @@ class PipelineCaller:
             inputs |= self._first_frame_arguments(load_image(first_frames[0]))
         else:
             inputs |= source_images.arguments(self.pipe, self.sources, self.size, len(requests))
+        step_caches.fit_to_call(self.config, self.pipe, self.settings)
         generators = [torch.Generator().manual_seed(request.seed) for request in requests]
         return pipelines.call(self.pipe, **inputs, **self.settings, **kwargs, generator=generators)
 

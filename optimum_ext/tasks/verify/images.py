@@ -126,7 +126,6 @@ class ImageWorkload(Workload):
 
     def run_ours(self, options: OptimizeOptions, answers: StockAnswers, stopwatch: Stopwatch) -> OurRun:
         pipe = self.load_stock(options["dtype"])
-        step_caches.enable(self.config, [pipe])
         generate_media.optimize(pipe, self.config, self.assignment, options)
         if not self.config.step_cache:
             return self._our_run(pipe, stopwatch)[0]
