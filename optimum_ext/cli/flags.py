@@ -55,6 +55,12 @@ def seed(text: str) -> int:
     return int(text)
 
 
+def number(text: str) -> float:
+    if not math.isfinite(float(text)):
+        raise ArgumentTypeError(f"{text!r} is not a finite number")
+    return float(text)
+
+
 def amount(text: str) -> float:
     """Parse a finite number from 0 up. argparse shows this function's name in its errors, as it does `share`'s."""
     if not 0 <= float(text) < math.inf:

@@ -23,9 +23,11 @@ def defaults(pipe: DiffusionPipeline) -> dict[str, float]:
 
 
 def why_no_steps(pipe: DiffusionPipeline, settings: Mapping[str, Any]) -> str | None:
-    """Say why a call would run no denoising step, if it would run none."""
+    """Say why a call would run no valid denoising step, if it would run none."""
     settings = {**defaults(pipe), **settings}
     strength, steps = settings.get("strength", 1), settings["num_inference_steps"]
+    if steps == 1 and pipe.scheduler.config.get("shift_terminal"):
+        return "This model's scheduler divides by zero with 1 step."
     return f"A strength of {strength} leaves none of {steps} step(s)." if strength * steps < 1 else None
 
 

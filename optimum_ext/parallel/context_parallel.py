@@ -28,7 +28,7 @@ def split(model: nn.Module, ranks: int, device: torch.device) -> None:
     """Share the model's tokens between each `ranks` ranks. Every rank must call it."""
     mesh = init_device_mesh(device.type, (world.size() // ranks, 1, ranks), mesh_dim_names=("image", "ring", "ulysses"))
     compat.diffusers.split_sequence(model, mesh, device)
-    check_processors(model)
+    _share_config(model)
 
 
 def check_processors(model: nn.Module) -> None:
@@ -37,8 +37,12 @@ def check_processors(model: nn.Module) -> None:
         _check_known(model)
         if any(map(provenance.foreign_diffusers_hook, model.modules())):
             check_stock_caches(model)
-        for layer in _attentions(model).values():
-            compat.diffusers.share_parallel_config(model, layer.processor)
+        _share_config(model)
+
+
+def _share_config(model: nn.Module) -> None:
+    for layer in _attentions(model).values():
+        compat.diffusers.share_parallel_config(model, layer.processor)
 
 
 def check_stock_caches(model: nn.Module) -> None:

@@ -180,12 +180,20 @@ def test_what_cannot_be_followed_gets_a_warning(family, flags, warning, run):
         ("flux2", "wide.png --mask_image mask.png", "takes no --mask_image"),
         ("klein", "wide.png --negative_prompts b", "takes no negative_prompt"),
         ("sd", "wide.png --strength 0.4", "leaves none of 2 step"),
+        ("qwen_edit", "wide.png --num_inference_steps 1", "divides by zero with 1 step"),
         ("qwen_edit", "", "which is for image-to-image"),
     ],
 )
 def test_what_a_model_does_not_take_is_named(family, flags, cause, run, capsys):
     status = run(family, f"--src_image_path {flags}") if flags else run(family, "", "text-to-image")
     assert status == 1 and cause in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("flag", ["--guidance_scale", "--eta", "--lora_scale", "--strength"])
+def test_nan_is_no_setting(flag, run, capsys):
+    with pytest.raises(SystemExit):
+        run("sd", f"--src_image_path wide.png {flag} nan")
+    assert "not a finite number" in capsys.readouterr().err
 
 
 @pytest.mark.oldest

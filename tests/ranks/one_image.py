@@ -1,5 +1,6 @@
 """Every rank checks images that it makes with others against stock's. The device is the first argument."""
 
+import copy
 import itertools
 import os
 import sys
@@ -114,11 +115,13 @@ def context_parallel():
         checked("qwen_image", context_parallel_size=2, distributed_cfg=True)
 
 
-def with_step_caches(families, **options):
+def with_step_caches(families, before=False, **options):
     for kind, family in itertools.product(step_caches.KINDS, ["flux"] if COMPILES else families):
         stock = step_caches.build(family)
-        fast = optimized(stock, DEVICE, **options)
-        step_caches.enable(kind, family, fast, stock)
+        fast = copy.deepcopy(stock)
+        step_caches.enable(kind, family, stock, *([fast] if before else []))
+        optimum_ext.optimize(fast, device=DEVICE, dtype=torch.float32, **options)
+        step_caches.enable(kind, family, *([] if before else [fast]))
         with step_caches.counting_passes(stock) as counts:
             assert_draws_as_stock(fast, stock, **step_caches.options(family))
         report = optimum_ext.report(fast)
@@ -136,4 +139,6 @@ with torch.no_grad(), edits.small_sources():
     if hasattr(D, "ContextParallelConfig"):
         context_parallel()
         with_step_caches(["flux", "qwen_image", "wan"], context_parallel_size=RANKS)
+        if not COMPILES:
+            with_step_caches(["qwen_image", "wan"], before=True, context_parallel_size=RANKS)
 print(f"rank {world.rank()} passed")

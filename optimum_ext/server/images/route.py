@@ -95,7 +95,8 @@ class ImageRoute(ModelRoute[ImageItem, Image]):
         for name, reason in guidance.unused(pipe, self.worker.defaults | kwargs).items():
             raise ApiError(f"{name} would change nothing: {reason}.", name, code="unsupported_parameter")
         if cause := guidance.why_no_steps(pipe, self.worker.defaults | kwargs):
-            raise ApiError(f"{cause} Raise strength or num_inference_steps.", "strength")
+            fields = [name for name in ("strength", "num_inference_steps") if accepts(pipe.__call__, name)]
+            raise ApiError(f"{cause} Raise {' or '.join(fields)}.", fields[0])
 
     def _asked_size(self, body: ImageRequest) -> Size | None:
         if body.size is None:

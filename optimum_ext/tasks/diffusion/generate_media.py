@@ -286,7 +286,7 @@ def optimize(
         context_parallel_size=config.context_parallel_size,
         **options,
     )
-    step_caches.enable(config, [pipe])  # splitting the tokens would refuse a first-block cache that was on already
+    step_caches.enable(config, [pipe])
 
 
 def _load_graphs(pipe: patches.Target, folder: str) -> bool:

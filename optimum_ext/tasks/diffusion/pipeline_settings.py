@@ -31,7 +31,8 @@ def choose(pipe: DiffusionPipeline, config: DiffusionConfig) -> dict[str, float]
     for name in settings:
         check_taken(pipe, name)
     if reason := guidance.why_no_steps(pipe, settings):
-        raise OptimumExtError(f"{reason} Give --strength 1, or more --num_inference_steps.")
+        higher_strength = "--strength 1, or " if "strength" in defaults else ""
+        raise OptimumExtError(f"{reason} Give {higher_strength}more --num_inference_steps.")
     _warn_of_unused_guidance(pipe, config, defaults | settings)
     return settings
 
