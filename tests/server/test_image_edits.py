@@ -3,6 +3,7 @@
 import base64
 import io
 
+import diffusers as D
 import openai
 import pytest
 from editing import alike, photograph, plain_mask, skip_unless_installed, stock_image, stock_pipeline, strokes
@@ -62,7 +63,8 @@ def test_kontext_edits_and_inpaints(serve):
 def test_qwen_edits_and_does_not_draw(serve):
     with serve("qwen_edit") as server:
         (image,) = edited(server, WIDE, {"true_cfg_scale": 3, "negative_prompt": "7"})
-        assert edited(server, WIDE, prompt="<|image_pad|>", mask=upload(HOLE), size="64x32")[0].size == (64, 32)
+        mask = {"mask": upload(HOLE)} if hasattr(D, "QwenImageEditInpaintPipeline") else {}
+        assert edited(server, WIDE, prompt="<|image_pad|>", size="64x32", **mask)[0].size == (64, 32)
         with pytest.raises(openai.BadRequestError, match="serves only /v1/images/edits"):
             server.client.images.generate(prompt="a")
     assert alike(image, stock_image(stock_pipeline("qwen_edit"), image=WIDE, true_cfg_scale=3, negative_prompt="7"))
