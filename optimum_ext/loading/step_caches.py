@@ -53,14 +53,23 @@ def enable(config: StepCacheConfig, pipes: Collection[DiffusionPipeline]) -> Non
         return
     for pipe in pipes:
         if not compat.mentions(type(pipe).__call__, "cache_context"):
-            raise OptimumExtError(
-                f"In diffusers {diffusers.__version__}, {type(pipe).__name__} takes no --step_cache. Upgrade it."
-            )
+            raise _too_old_for(pipe)
     for denoiser in _denoisers(next(iter(pipes))):
-        if config.step_cache == "mag":
-            denoiser.enable_cache(diffusers.MagCacheConfig(config.threshold, mag_ratios=[1.0]))  # see `fit_to_call`
-        else:
-            denoiser.enable_cache(diffusers.FirstBlockCacheConfig(config.threshold))
+        try:
+            denoiser.enable_cache(_stock_config(config))
+        except ValueError as error:  # diffusers has not registered this denoiser's blocks
+            raise _too_old_for(denoiser) from error
+
+
+def _stock_config(config: StepCacheConfig) -> object:
+    if config.step_cache == "mag":
+        return diffusers.MagCacheConfig(config.threshold, mag_ratios=[1.0])  # `fit_to_call` gives the ratios
+    return diffusers.FirstBlockCacheConfig(config.threshold)
+
+
+def _too_old_for(part: object) -> OptimumExtError:
+    name = type(part).__name__
+    return OptimumExtError(f"In diffusers {diffusers.__version__}, {name} takes no --step_cache. Upgrade it.")
 
 
 def disable(pipe: DiffusionPipeline) -> None:

@@ -109,6 +109,17 @@ def test_refusals(family, flags, cause, run, pipeline_folder, capsys):
     assert cause in capsys.readouterr().err
 
 
+@needs_mag
+@pytest.mark.versions
+def test_flux_2_takes_magcache_where_diffusers_does(run, pipeline_folder, capsys):
+    skip_unless_installed("klein")
+    status = run("text-to-image", pipeline_folder("klein"), "--step_cache mag --mag_ratios 1 --image_save_dir out")
+    if step_caches.CACHES_FLUX2:
+        assert status == 0 and outcome()[1]["skipped_steps"]
+    else:
+        assert status == 1 and "takes no --step_cache. Upgrade it." in capsys.readouterr().err
+
+
 def test_verify_measures_the_cache_against_none(run, flux, capsys):
     flags = "--step_cache first_block --step_cache_threshold 0.7 --json figures.json"
     assert run("verify text-to-image", flux, flags) == 0

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.on("cpu", *GRAPHS)
 each_kind = pytest.mark.parametrize("kind", KINDS)
 needs_mag = pytest.mark.skipif("mag" not in KINDS, reason="this diffusers has no MagCache")
 CASES = [(kind, family) for kind in KINDS for family in ("flux", "qwen_image", "wan_two_experts")]
-if "mag" in KINDS and "klein" in edits.OPTIONS:
+if step_caches.CACHES_FLUX2:
     CASES.append(("mag", "klein"))
 
 
