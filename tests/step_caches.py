@@ -6,13 +6,13 @@ import contextlib
 import checkpoints
 import diffusers as D
 import edits
-from diffusers.utils.import_utils import is_diffusers_version
+from packaging.version import Version
 
 from optimum_ext.testing import samples
 
 STEPS = 8
 KINDS = ["first_block", "mag"] if "MagCacheConfig" in dir(D) else ["first_block"]
-CACHES_FLUX2 = is_diffusers_version(">=", "0.42")
+CACHES_FLUX2 = Version(D.__version__) >= Version("0.42")
 OPTIONS = {
     "flux": {"negative_prompt": "a dog", "true_cfg_scale": 3.0},
     "klein": edits.CALLS["klein"][1],
