@@ -104,12 +104,13 @@ def arguments(pipe: DiffusionPipeline, sources: Sources, size: Size | None, batc
         # Several pipelines take the size from these images, whatever height and width they are given.
         canvas = {"image": sources.images[0], "mask_image": sources.mask, "control_image": sources.control}
         images = {name: resized(image, size or sources.images[0].size) for name, image in canvas.items() if image}
-        if len(sources.images) > 1:
-            given["image_reference"] = sources.images[1]
+        reference = sources.images[1] if len(sources.images) > 1 else None
         if size and (trained_sizes := compat.diffusers.trained_sizes(pipe)):
             given[compat.diffusers.RESIZES_SOURCES] = False  # which leaves the reference unscaled too
-            for reference in sources.images[1:]:
-                given["image_reference"] = resized(reference, nearest_shape(trained_sizes, reference.size))
+            if reference:
+                reference = resized(reference, nearest_shape(trained_sizes, reference.size))
+        if reference:
+            given["image_reference"] = reference
     elif spec.joins_sources:
         return given | {"image": list(sources.images)}
     else:
